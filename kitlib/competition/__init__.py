@@ -1,0 +1,1 @@
+"""A competition: its edition, tables, folds, metric and submission form."""

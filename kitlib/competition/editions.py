@@ -1,0 +1,108 @@
+"""What differs between the years, as data, and how to tell them apart."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kitlib.competition.metrics import METRICS
+from kitlib.errors import KitError, check_choice
+from kitlib.tables import read_table
+
+
+@dataclass(frozen=True)
+class Edition:
+    """One year's layout and rules. The defaults are 2026's."""
+
+    year: int = 2026  # 0 for a folder per species
+    slug: str = "birdclef-2026"
+    train_table: str = "train.csv"
+    audio_dir: str = "train_audio"
+    soundscape_dir: str = "train_soundscapes"
+    labels_table: str = "train_soundscapes_labels.csv"
+    test_dir: str = "test_soundscapes"
+    form: str = "columns"  # a score column per class; "labels": names in one cell; "pairs": a row per class
+    metric: str = "macro_auc"
+    window_s: float = 5.0
+    time_limit_minutes: float = 90.0
+    test_files: int = 600
+    test_file_s: float = 60.0
+
+    def __post_init__(self) -> None:
+        check_choice("metric", self.metric, METRICS)
+        check_choice("submission form", self.form, ("columns", "labels", "pairs"))
+        for name in ("window_s", "time_limit_minutes", "test_files", "test_file_s"):
+            value = getattr(self, name)
+            if not isinstance(value, int | float) or not value > 0:
+                raise KitError(f"The edition's {name} must be a positive number, not {value!r}.")
+
+    @property
+    def wants_decisions(self) -> bool:
+        return METRICS[self.metric].decisions
+
+    def with_settings(self, **settings: Any) -> "Edition":
+        for name in settings:
+            check_choice("edition setting", name, [field.name for field in dataclasses.fields(self)])
+        return dataclasses.replace(self, **settings)
+
+
+def _edition(year: int, minutes: float, files: int, file_s: float, **layout: Any) -> Edition:
+    if year < 2025:
+        layout["train_table"] = "train_metadata.csv"
+    return Edition(year, f"birdclef-{year}", time_limit_minutes=minutes, test_files=files, test_file_s=file_s, **layout)
+
+
+_LAYOUT_2021 = {"audio_dir": "train_short_audio", "labels_table": "train_soundscape_labels.csv", "form": "labels"}
+EDITIONS = {
+    2021: _edition(2021, 540, 80, 600, metric="row_f1", **_LAYOUT_2021),
+    2022: _edition(2022, 540, 5500, 60, metric="balanced_accuracy", form="pairs"),
+    2023: _edition(2023, 120, 200, 600, metric="padded_cmap"),
+    2024: _edition(2024, 120, 1100, 240, soundscape_dir="unlabeled_soundscapes"),
+    2025: _edition(2025, 90, 700, 60),
+    2026: _edition(2026, 90, 600, 60),
+}
+SPECIES_FOLDERS = Edition(year=0, slug="", audio_dir="")
+
+
+def read_sample(folder: Path) -> pd.DataFrame | None:
+    """The folder's sample submission, if it has one."""
+    path = folder / "sample_submission.csv"
+    return read_table(path, ["row_id"], keep_case=True) if path.exists() else None
+
+
+def read_scored_classes(folder: Path) -> list[str] | None:
+    """The classes that 2022 scores."""
+    path = folder / "scored_birds.json"
+    try:
+        return [str(name) for name in json.loads(path.read_text(encoding="utf-8-sig"))] if path.exists() else None
+    except (ValueError, TypeError) as error:
+        raise KitError(f"{path} is not a JSON list of class names: {error}") from error
+
+
+def recognise(folder: Path, sample: pd.DataFrame | None) -> Edition | None:
+    """The edition of a competition folder, or None if it has none of a competition's tables."""
+
+    def has(*names: str) -> bool:
+        return any((folder / name).exists() for name in names)
+
+    columns = [] if sample is None else [name.lower() for name in sample.columns[1:]]
+    row_ids = [] if sample is None else list(sample["row_id"][:2])
+    named = re.search(r"(?:birdclef-|^BC)(20\d\d)", f"{''.join(row_ids[:1])} {folder.resolve().name}")
+    year = int(named[1]) if named else 0
+    if columns == ["birds"] or has("train_short_audio", "train_soundscape_labels.csv"):
+        return EDITIONS[2021]
+    if columns == ["target"] or has("scored_birds.json"):
+        return EDITIONS[2022]
+    if has("train_metadata.csv") or (columns and year in (2023, 2024)):
+        return EDITIONS[2024 if year == 2024 or has("unlabeled_soundscapes") or len(columns) == 182 else 2023]
+    if not columns and not has("train.csv", "taxonomy.csv"):
+        return None
+    if year <= 2026:
+        return EDITIONS[2026 if year == 2026 or has("train_soundscapes_labels.csv") else 2025]
+    ends = [int(end) for end in re.findall(r"_(\d+)$", "\n".join(row_ids), re.MULTILINE)]
+    window_s = float(ends[0]) if len(ends) == 2 and ends[1] == 2 * ends[0] else Edition.window_s
+    return Edition(year, f"birdclef-{year}", window_s=window_s)

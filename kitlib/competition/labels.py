@@ -1,0 +1,106 @@
+"""Labels as they are written in tables, and the soundscapes that they describe."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from kitlib import audio
+from kitlib.competition.editions import Edition
+from kitlib.errors import listing
+from kitlib.storage import relative_name
+from kitlib.tables import read_table, refuse_cells, seconds
+
+_SOUNDSCAPE_NAME = re.compile(r"(?P<site>[^_]+)_(?P<day>\d{8})(?:_(?P<hour>\d\d)\d{4})?$")
+
+
+def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
+    """Cells such as `['a', 'b']`, `a;b`, `a b`, `['']` or `nocall` as tuples of names, each name once.
+
+    A name that differs from a class only in letter case is that class.
+    """
+    spelling = {name.lower(): name for name in classes} | {name: name for name in classes}
+    cells, parsed = list(cells), {}
+    for cell in set(cells):
+        parts = [part.strip("'\" ‘’“”") for part in re.split(r"[\[\];,|]", cell)]
+        words = [word for part in parts for word in ([part] if part.lower() in spelling else part.split())]
+        names = [spelling.get(word) or spelling.get(word.lower(), word) for word in words if word.lower() != "nocall"]
+        parsed[cell] = tuple(dict.fromkeys(names))
+    return [parsed[cell] for cell in cells]
+
+
+def label_matrix(labels: Iterable[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
+    """Tuples of names as a boolean (rows, classes) array. Names outside `classes` are left out."""
+    rows, column = list(labels), {name: index for index, name in enumerate(classes)}
+    matrix = np.zeros((len(rows), len(classes)), bool)
+    for row, names in enumerate(rows):
+        matrix[row, [column[name] for name in names if name in column]] = True
+    return matrix
+
+
+def read_windows(
+    folder: Path, edition: Edition, classes: list[str], files: list[str], notes: list[str]
+) -> pd.DataFrame:
+    """The labelled windows: `file`, `start`, `end` (seconds) and `labels`, which is empty for no call."""
+    path = folder / edition.labels_table
+    if not path.exists():
+        return pd.DataFrame({"file": pd.Series(dtype=object), "start": 0.0, "end": 0.0, "labels": None})
+    if edition.form == "labels":
+        table = read_table(path, ["site", "audio_id", "seconds", "birds"])
+        refuse_cells(table, "birds", table["birds"] == "", "is empty. Write nocall for a window with no call")
+        names, cells, end = table["audio_id"] + "_" + table["site"], table["birds"], seconds(table, "seconds")
+        start = end - edition.window_s
+        refuse_cells(table, "seconds", start < 0, f"is not the end of a {edition.window_s:g} s window")
+        on_disk = {"_".join(Path(file).stem.split("_")[:2]).lower(): file for file in files}
+    else:
+        table = read_table(path, ["filename", "start", "end", "primary_label"])
+        names, cells, start, end = (
+            table["filename"],
+            table["primary_label"],
+            seconds(table, "start"),
+            seconds(table, "end"),
+        )
+        refuse_cells(table, "end", end <= start, "is not after its start")
+        on_disk = {key.lower(): file for file in files for key in (file, Path(file).stem)}
+    names = [relative_name(name, f"{path}, line {line}") for line, name in names.items()]
+    rows = pd.DataFrame({"file": [on_disk.get(name.lower(), name) for name in names], "start": start, "end": end})
+    rows["labels"] = parse_labels(cells, classes)
+    united = rows.groupby(["file", "start", "end"])["labels"].agg(lambda found: tuple(dict.fromkeys(sum(found, ()))))
+    windows = united.reset_index()
+
+    if len(windows) < len(rows):
+        notes.append(f"{path.name}: {len(rows) - len(windows)} rows repeat a window; each window counts once.")
+    counts = windows["file"].value_counts()
+    if partial := int((counts < counts.max()).sum()):
+        notes.append(f"{path.name}: {partial} files have fewer rows than others; a window without a row is unknown.")
+    if foreign := sorted({name for labels in windows["labels"] for name in labels} - set(classes)):
+        notes.append(f"{path.name}: labels outside the class list cannot be predicted: {listing(foreign)}.")
+    return windows
+
+
+def soundscape_files(folder: Path) -> list[str]:
+    """The audio below `folder`, by relative name."""
+    return [path.relative_to(folder).as_posix() for path in audio.audio_in(folder)]
+
+
+def parse_soundscape_name(file: str) -> tuple[str, str, float]:
+    """(site, day, hour) from names like `7019_COR_20190904` or `..._S22_20211231_201500`; else ("", "", NaN)."""
+    stem = Path(file).stem
+    if found := _SOUNDSCAPE_NAME.search(stem):
+        return found["site"], found["day"].lstrip("0"), float(found["hour"] or "nan")
+    found = re.fullmatch(r"\d+_([A-Za-z]+)", stem)
+    return (found[1] if found else ""), "", np.nan
+
+
+def describe_soundscapes(folder: Path, files: list[str], windows: pd.DataFrame) -> pd.DataFrame:
+    """One row per soundscape, on disk or only in the labels: `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`."""
+    labelled = set(windows["file"])
+    rows = [
+        (file, str(folder / file), Path(file).stem, *parse_soundscape_name(file), file in labelled)
+        for file in sorted({*files, *labelled})
+    ]
+    return pd.DataFrame(rows, columns=["file", "path", "id", "site", "day", "hour", "labelled"]).astype(
+        {"labelled": bool}
+    )

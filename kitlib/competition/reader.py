@@ -1,0 +1,181 @@
+"""Reading a competition folder, or a folder per species."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kitlib import audio
+from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
+from kitlib.competition.labels import describe_soundscapes, parse_labels, read_windows, soundscape_files
+from kitlib.errors import KitError, listing
+from kitlib.storage import StrPath, relative_name
+from kitlib.tables import numbers, read_table, refuse_cells
+
+_NAME_COLUMNS = ["common_name", "scientific_name", "class_name"]
+
+
+@dataclass(frozen=True, eq=False)
+class Competition:
+    """A competition's tables, cleaned. No audio has been opened.
+
+    Attributes
+    ----------
+    classes : in submission order.
+    scored_classes : the classes that the metric looks at; all but in 2022.
+    recordings : one row per focal recording: `filename` (below the audio folder), `path`, `id` (the file's stem),
+        `primary_label`, `secondary_labels` (a tuple), `author`, `collection`, `latitude`, `longitude`, `rating`
+        (NaN where unrated).
+    taxonomy : indexed by class: `common_name`, `scientific_name`, `class_name` (the taxon, such as Aves).
+    soundscapes : `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`.
+    windows : the labelled windows: `file`, `start`, `end` (seconds), `labels` (a tuple, empty for no call).
+    notes : what was odd in the tables, and what was done about it.
+    """
+
+    folder: Path
+    edition: Edition
+    classes: list[str] = field(repr=False)
+    scored_classes: list[str] = field(repr=False)
+    recordings: pd.DataFrame = field(repr=False)
+    taxonomy: pd.DataFrame = field(repr=False)
+    soundscapes: pd.DataFrame = field(repr=False)
+    windows: pd.DataFrame = field(repr=False)
+    notes: list[str] = field(repr=False)
+
+    @property
+    def synthetic(self) -> bool:
+        """Whether this is the kit's generated demo."""
+        return (self.folder / "demo.json").exists()
+
+    def __str__(self) -> str:
+        layout = f"{self.edition.year} layout" if self.edition.year else "a folder per species"
+        head = (
+            f"{self.folder} ({'synthetic, ' * self.synthetic}{layout}): {len(self.classes)} classes, "
+            f"{len(self.recordings):,} recordings, {len(self.soundscapes):,} soundscapes "
+            f"({self.soundscapes['labelled'].sum()} labelled)"
+        )
+        return "\n- ".join([head, *self.notes])
+
+
+def read_competition(folder: StrPath, **settings: Any) -> Competition:
+    """Read the tables of a BirdCLEF folder (2021 onward), or list a folder that has a sub-folder per species.
+
+    `settings` replace fields of the recognised `Edition`, such as `window_s`, `metric` or `time_limit_minutes`.
+    """
+    folder = Path(folder).expanduser().absolute()
+    if not folder.is_dir():
+        raise KitError(f"The data folder {folder} does not exist.")
+    sample, notes = read_sample(folder), list[str]()
+    edition = (recognise(folder, sample) or SPECIES_FOLDERS).with_settings(**settings)
+    table = _read_train_table(folder, edition) if edition.year else _list_species_folders(folder)
+    taxa = read_table(folder / "taxonomy.csv", ["primary_label"]) if (folder / "taxonomy.csv").exists() else table
+    if sample is not None and edition.form == "columns":
+        classes = [name for name in sample.columns if name != "row_id"]
+    else:
+        classes = sorted(set(taxa["primary_label"]) - {""})
+    files = soundscape_files(folder / edition.soundscape_dir) if edition.year else []
+    if not classes:  # only the soundscapes' table is there
+        classes = sorted(set().union(*read_windows(folder, edition, [], files, [])["labels"]))
+    if not classes:
+        raise KitError(f"{folder} names no classes: {edition.train_table} is missing or empty.")
+
+    recordings = _clean_recordings(table, folder, edition, classes, notes)
+    windows = read_windows(folder, edition, classes, files, notes)
+    soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
+    scored = read_scored_classes(folder) or classes
+    taxonomy = _taxonomy(taxa, classes, edition)
+    return Competition(folder, edition, classes, scored, recordings, taxonomy, soundscapes, windows, notes)
+
+
+def _read_train_table(folder: Path, edition: Edition) -> pd.DataFrame:
+    path = folder / edition.train_table
+    if not path.exists():
+        return pd.DataFrame(columns=["primary_label", "filename"], dtype=object)
+    table = read_table(path, ["primary_label", "filename"])
+    refuse_cells(table, "primary_label", table["primary_label"] == "", "is empty")
+    return table
+
+
+def _list_species_folders(folder: Path) -> pd.DataFrame:
+    children = [
+        child for child in sorted(folder.iterdir()) if child.is_dir() and not child.name.startswith((".", "__"))
+    ]
+    with_audio = [child for child in children if any(audio.is_audio(file.name) for file in child.iterdir())]
+    if len(with_audio) < max(2, len(children) / 2):
+        raise KitError(
+            f"{folder} is not a competition folder: it has no sample_submission.csv, train.csv or "
+            "train_metadata.csv, and it is not a folder with a sub-folder of audio per species."
+        )
+    rows = [(child.name, file.relative_to(folder).as_posix()) for child in children for file in audio.audio_in(child)]
+    return pd.DataFrame(rows, columns=["primary_label", "filename"], dtype=object)
+
+
+def _spelt_as(classes: list[str], names: pd.Series) -> pd.Series:
+    return names.where(names.isin(classes), names.str.lower().map({name.lower(): name for name in classes})).fillna(
+        names
+    )
+
+
+def _clean_recordings(
+    table: pd.DataFrame, folder: Path, edition: Edition, classes: list[str], notes: list[str]
+) -> pd.DataFrame:
+    def note(count: int, text: str) -> None:
+        if count:
+            notes.append(f"{edition.train_table if edition.year else folder.name}: {count:,} {text}.")
+
+    text = table.reindex(columns=["secondary_labels", "author", "collection"], fill_value="")
+    primary, known = _spelt_as(classes, table["primary_label"]), set(classes)
+    source = folder / edition.train_table
+    names = [relative_name(name, f"{source}, line {line}") for line, name in table["filename"].items()]
+    names = [name if "/" in name else f"{relative_name(label, source)}/{name}" for name, label in zip(names, primary)]
+    listed, root = parse_labels(text["secondary_labels"], classes), str(folder / edition.audio_dir)
+    columns = {
+        "filename": names,
+        "path": [root + os.sep + name for name in names],
+        "id": [name.rpartition("/")[2].rsplit(".", 1)[0] for name in names],
+        "primary_label": primary,
+        "secondary_labels": [tuple(n for n in row if n in known and n != own) for row, own in zip(listed, primary)],
+        "author": text["author"],
+        "collection": text["collection"],
+    }
+    recordings = pd.DataFrame(columns, index=table.index, dtype=object)
+    for name in ("latitude", "longitude", "rating"):
+        recordings[name] = numbers(table, name)
+    note((recordings["rating"] == 0).sum(), "recordings have rating 0, which means unrated")
+    recordings["rating"] = recordings["rating"].where(recordings["rating"] != 0)
+
+    foreign = sorted({name for row in listed for name in row} - known)
+    note(len(foreign), f"secondary labels are outside the class list and are dropped: {listing(foreign)}")
+    note(sum(own in row for row, own in zip(listed, primary)), "rows repeat their primary label as a secondary one")
+    outside = ~primary.isin(classes)
+    note(
+        outside.sum(),
+        f"rows are dropped, their label being outside the class list: {listing(primary[outside].unique())}",
+    )
+    repeated = recordings.duplicated(["filename", "primary_label"])
+    note(repeated.sum(), "rows repeat an earlier row's file and are dropped")
+    recordings = recordings[~outside & ~repeated].reset_index(drop=True)
+
+    if len(table):
+        counts = recordings["primary_label"].value_counts().reindex(classes, fill_value=0)
+        note((counts == 0).sum(), f"classes have no recording: {listing(counts.index[counts == 0])}")
+        note(
+            (counts == 1).sum(),
+            f"classes have one recording, which stays in training: {listing(counts.index[counts == 1])}",
+        )
+    note(recordings["id"].duplicated().sum(), "file names occur more than once; the copies share a fold")
+    note(recordings["latitude"].isna().sum() * ("latitude" in table), "recordings have no coordinates")
+    note((recordings["collection"] == "CSA").sum(), "CSA recordings may hold human speech; they are used as they are")
+    return recordings
+
+
+def _taxonomy(table: pd.DataFrame, classes: list[str], edition: Edition) -> pd.DataFrame:
+    named = table.set_index(_spelt_as(classes, table["primary_label"]).rename("class"))
+    taxonomy = named[~named.index.duplicated()].reindex(index=classes, columns=_NAME_COLUMNS).astype(object).fillna("")
+    # Until 2024 every class was a bird.
+    taxon = "Aves" if 0 < edition.year <= 2024 else "Unknown"
+    taxonomy["class_name"] = [name.capitalize() or taxon for name in taxonomy["class_name"]]
+    taxonomy["common_name"] = [name or code for code, name in taxonomy["common_name"].items()]
+    return taxonomy

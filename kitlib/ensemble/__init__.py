@@ -1,0 +1,1 @@
+"""From runs to a blend: held-out scores, search, comparison and pseudo-labels."""

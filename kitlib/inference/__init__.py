@@ -1,0 +1,1 @@
+"""From audio to scores, with NumPy and ONNX Runtime alone."""

@@ -1,0 +1,1 @@
+"""A model: a front end, a local predictor and a pooling."""
