@@ -66,13 +66,13 @@ def held_out_soundscapes(soundscapes: pd.DataFrame, fold: Fold, n_folds: int) ->
     With fewer labelled groups than folds, the groups repeat: of four sites, folds 0 and 4 hold out the same.
     """
     groups = soundscape_groups(soundscapes)
-    sizes = groups[soundscapes["labelled"]].value_counts().sort_index(ascending=False)
+    sizes = groups[soundscapes["labelled"]].value_counts().sort_index()
     if isinstance(fold, str) or sizes.empty:
         return np.zeros(len(soundscapes), bool)
     load, held = np.zeros(min(n_folds, len(sizes))), []
     for group, size in sizes.sort_values(ascending=False, kind="stable").items():
         lightest = load.argmin()
         load[lightest] += size
-        if len(load) - 1 - lightest == fold % len(load):
+        if lightest == (fold + 1) % len(load):  # the largest group goes last, as for recordists
             held.append(group)
     return groups.isin(held).to_numpy()
