@@ -1,0 +1,92 @@
+"""The 24 features of a clip. MFCCs and zero crossings follow librosa's conventions."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy import fft
+
+from kitlib.errors import KitError
+
+N_FFT, HOP, N_MELS, N_MFCC, TOP_DB, CROSSING_THRESHOLD = 2048, 512, 128, 13, 80, 0.02
+_WINDOW = np.hanning(N_FFT + 1)[:-1].astype(np.float32)
+_FRAMES_AT_ONCE = 64  # their spectra fit into the processor's cache
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the model card leaves open: the sample rate in Hz, and the six percentiles."""
+
+    rate: int = 16_000
+    percentiles: tuple[float, ...] = (5, 25, 50, 75, 90, 95)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rate, int) or not 8_000 <= self.rate <= 96_000:
+            raise KitError(f"The features' rate must be a whole number from 8000 to 96000 Hz, not {self.rate!r}.")
+        if [isinstance(p, int | float) and 0 < p < 100 for p in set(self.percentiles)] != [True] * 6:
+            raise KitError(f"The percentiles must be six different numbers within 0 to 100, not {self.percentiles!r}.")
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            *(f"frequency_p{percentile:g}" for percentile in self.percentiles),
+            *(f"mfcc_{number}" for number in range(N_MFCC)),
+            *(f"zcr_{statistic}" for statistic in ("mean", "std", "min", "max", "clip")),
+        ]
+
+    def __call__(self, clips: np.ndarray) -> np.ndarray:
+        """Clips of one length at `rate`, (clips, samples), to float32 (clips, 24) in the order of `names`.
+
+        A percentile is the frequency in Hz below which that share of the clip's RMS amplitude spectrum lies.
+        """
+        clips = np.asarray(clips, np.float32)
+        power, mel = _spectra(clips, self.rate)
+        below = np.sqrt(power).cumsum(axis=1)[:, None]  # (clips, 1, bins)
+        bins = (below < below[..., -1:] * np.array(self.percentiles)[:, None] / 100).sum(axis=2)
+        decibels = 10 * np.log10(np.maximum(mel, 1e-10))
+        decibels = np.maximum(decibels, decibels.max(axis=(1, 2), keepdims=True) - TOP_DB)
+        mfcc = fft.dct(decibels.mean(axis=1), norm="ortho")[:, :N_MFCC]  # the DCT is linear, so the mean can go first
+        return np.hstack([bins * self.rate / N_FFT, mfcc, _crossing_rates(clips, self.rate)], dtype=np.float32)
+
+
+def _spectra(clips: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
+    """Power summed over centred frames, (clips, bins), and mel power, (clips, frames, mels)."""
+    frames = sliding_window_view(np.pad(clips, [(0, 0), (N_FFT // 2, N_FFT // 2)]), N_FFT, axis=1)[:, ::HOP]
+    total, mel = np.zeros((len(clips), N_FFT // 2 + 1)), np.empty((*frames.shape[:2], N_MELS), np.float32)
+    for clip in range(len(clips)):
+        for first in range(0, frames.shape[1], _FRAMES_AT_ONCE):
+            part = slice(first, first + _FRAMES_AT_ONCE)
+            power = np.abs(fft.rfft(frames[clip, part] * _WINDOW))
+            power *= power
+            total[clip] += power.sum(axis=0)
+            for bins, bands, weights in _mel_blocks(rate):
+                mel[clip, part, bands] = power[:, bins] @ weights
+    return total, mel
+
+
+@functools.cache
+def _mel_blocks(rate: int) -> list[tuple[slice, slice, np.ndarray]]:
+    """Slaney's unit-area mel triangles, as the (bins, bands, weights) blocks of a matrix that is mostly zero."""
+    log_step = np.log(6.4) / 27  # the scale is linear up to 1 kHz, which is mel 15
+    mels = np.linspace(0, 15 + np.log(rate / 2000) / log_step, N_MELS + 2)
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
+    hertz, corners = fft.rfftfreq(N_FFT, 1 / rate), sliding_window_view(edges, 3)
+    bank = np.stack([np.interp(hertz, corner, [0, 2 / np.ptp(corner), 0]) for corner in corners], axis=1)
+    blocks = []
+    for bands in (slice(first, first + 16) for first in range(0, N_MELS, 16)):
+        used = np.flatnonzero(bank[:, bands].any(axis=1))
+        blocks.append((slice(used[0], used[-1] + 1), bands, bank[used[0] : used[-1] + 1, bands].astype(np.float32)))
+    return blocks
+
+
+def _crossing_rates(clips: np.ndarray, rate: int) -> np.ndarray:
+    """Crossings per sample, (clips, 5): four statistics over whole seconds, then the whole clip's rate."""
+    negative = clips < -CROSSING_THRESHOLD  # samples within the threshold are zero, and zero counts as positive
+    crossed = np.diff(negative, axis=1, prepend=negative[:, :1])
+    size = min(rate, clips.shape[1])  # a clip under a second is one segment
+    counts = [
+        [np.count_nonzero(row[end - size + 1 : end]) for end in range(size, len(row) + 1, size)] for row in crossed
+    ]
+    rates, whole = np.array(counts) / size, [np.count_nonzero(row) / len(row) for row in crossed]
+    return np.column_stack([rates.mean(axis=1), rates.std(axis=1), rates.min(axis=1), rates.max(axis=1), whole])

@@ -1,0 +1,52 @@
+"""What the model is for: strong labels for a competition's recordings, and proposals for a noise folder."""
+
+from pathlib import Path
+
+import pandas as pd
+import soundfile
+
+from kitlib import audio
+from kitlib.competition.reader import Competition
+from kitlib.presence.clips import CLIP_S, Extractor
+from kitlib.presence.model import PresenceModel
+from kitlib.presence.sources import maybe_birds
+from kitlib.storage import StrPath, atomic_folder, refuse_inside, write_manifest
+
+COLUMNS = ["file", "start", "end", "probability"]
+
+
+def strong_labels(model: PresenceModel, competition: Competition, cache: StrPath | None = None) -> pd.DataFrame:
+    """`file`, `start`, `end` (seconds) and `probability` for every clip of every bird recording.
+
+    Other taxa get no rows: the model was taught that their calls are absence.
+    """
+    recordings = competition.recordings[competition.recordings["primary_label"].isin(maybe_birds(competition))]
+    clips = Extractor(model.features)(recordings["path"], cache, skip_unreadable=True)
+    names = dict(zip(recordings["path"], recordings["filename"]))
+    return clips.assign(file=clips["path"].map(names), probability=model.predict_clips(clips).round(4))[COLUMNS]
+
+
+def propose_bird_free(
+    labels: pd.DataFrame, competition: Competition, folder: StrPath, most: int = 24, below: float = 0.1
+) -> pd.DataFrame:
+    """Write the least likely clips into `folder`, one per recording, and return their rows with the new `path`.
+
+    Never proposed: a recording's best clip, digital silence, and recordings that list other species.
+    """
+    refuse_inside(folder, competition.folder)
+    alone = competition.recordings[competition.recordings["secondary_labels"].map(len) == 0]
+    sources, ranked = dict(zip(alone["filename"], alone["path"])), labels.sort_values("probability", kind="stable")
+    ranked = ranked[ranked.duplicated("file", keep="last") & ranked["file"].isin(sources)]
+    ranked = ranked[(ranked["probability"] < below) & (ranked["end"] - ranked["start"] == CLIP_S)]
+    written: dict[str, tuple] = {}
+    with atomic_folder(folder, "proposals") as scratch:
+        for row in ranked.drop_duplicates("file")[COLUMNS].itertuples(index=False):
+            if len(written) >= most:
+                break
+            name = f"{Path(row.file).stem}__{row.start:.0f}s.flac"
+            samples = audio.read_excerpt(sources[row.file], row.start, CLIP_S)
+            if name not in written and samples.std() > 1e-4:
+                soundfile.write(scratch / name, samples.clip(-1, 1), audio.RATE)
+                written[name] = (*row, str(Path(folder, name)))
+        write_manifest(scratch, "proposals", {"about": "Model-labelled as bird-free. Listen before you use them."})
+    return pd.DataFrame(written.values(), columns=[*COLUMNS, "path"])

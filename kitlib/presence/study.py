@@ -1,0 +1,224 @@
+"""The three iterates, and their scores.
+
+All clips and copies are rows of one table, and a training or test set is a boolean mask over it. Every held-out
+score reruns the iterates without its test clips, so those clips have no say in the self-made labels either.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+from sklearn import metrics
+
+from kitlib.competition.reader import Competition
+from kitlib.cores import usable_cores
+from kitlib.errors import KitError, check_choice, listing
+from kitlib.presence.clips import Extractor
+from kitlib.presence.model import PresenceModel
+from kitlib.presence.settings import LEARNERS, Settings
+from kitlib.presence.sources import weak_labels
+from kitlib.storage import StrPath
+
+ITERATES = ("first", "second", "third")
+HEADLINE, LEFT_OUT, CARD, CARD_CHECK = "held-out groups", "set left out", "card's protocol", "card's last check"
+TEST_SHARE, LONGEST_LABELLED_S = 0.25, 600
+
+
+class Fit(NamedTuple):
+    classifier: Any
+    rows: np.ndarray  # what it was trained on
+
+
+def gather_clips(
+    labelled: pd.DataFrame, competitions: Sequence[Competition], settings: Settings, cache: StrPath | None = None
+) -> pd.DataFrame:
+    """A seeded sample of clips with their copies. `given` tells a labelled set's label from a recording's weak one."""
+
+    def capped(table: pd.DataFrame) -> pd.DataFrame:
+        return table.sample(min(len(table), settings.max_clips), random_state=settings.seed).sort_index()
+
+    features, noise = settings.features, (settings.copies, settings.seed)
+    clips = Extractor(features, LONGEST_LABELLED_S, *noise)(capped(labelled)["path"], cache)
+    if too_long := sorted(set(clips["path"][clips["start"] > 0])):
+        raise KitError(f"A labelled clip may last up to {LONGEST_LABELLED_S} s. Longer: {listing(too_long)}.")
+    clips = clips.merge(labelled, on="path").assign(given=True, species="")
+    if competitions:
+        recordings = pd.concat(map(weak_labels, competitions)).drop_duplicates("path", ignore_index=True)
+        chosen = capped(Extractor(features)(capped(recordings)["path"], cache, skip_unreadable=True))
+        starts = chosen.groupby("path", sort=False)["start"].agg(list).to_dict()
+        pool = Extractor(features, 0, *noise)(starts, cache, starts).merge(recordings, on="path")
+        clips = pd.concat([clips, pool.assign(given=False)], ignore_index=True) if starts else clips
+    return clips
+
+
+def measure(truth: np.ndarray, probability: np.ndarray) -> dict[str, float]:
+    """Accuracy, precision and recall at 0.5, and AUROC. What is undefined, such as AUROC on one class, is NaN."""
+    said, bird = probability > 0.5, truth == 1
+    return {
+        "accuracy": (said == bird).mean() if len(bird) else np.nan,
+        "precision": bird[said].mean() if said.any() else np.nan,
+        "recall": said[bird].mean() if bird.any() else np.nan,
+        "auroc": metrics.roc_auc_score(bird, probability) if 0 < bird.sum() < len(bird) else np.nan,
+    }
+
+
+def _in_parallel(work: Callable[..., Any], jobs: Iterable[Any]) -> list[Any]:
+    return Parallel(usable_cores(), prefer="threads")(delayed(work)(job) for job in jobs)
+
+
+class Study:
+    """Fits and scores on a table from `gather_clips`. `curves` collects ROC curves as scores are made."""
+
+    def __init__(self, clips: pd.DataFrame, settings: Settings) -> None:
+        self.clips, self.settings = clips, settings
+        self.x, self.y = clips[settings.features.names].to_numpy(np.float32), clips["label"].to_numpy(int)
+        self.given, self.original = clips["given"].to_numpy(bool), clips["copy"].to_numpy() == 0
+        self.duration = clips["duration"].to_numpy()
+        self.sets = {
+            name: self.given & self._among("dataset", [name]) for name in clips["dataset"][self.given].unique()
+        }
+        self.curves: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = {name: {} for name in ITERATES}
+
+    def _among(self, column: str, values: Iterable[str]) -> np.ndarray:
+        return self.clips[column].isin(values).to_numpy()
+
+    def _fit(self, rows: np.ndarray, trees: int, depth: int, learner: str = "xgboost") -> Fit:
+        if len(set(self.y[rows])) < 2:
+            raise KitError("A split left only one class to train on. Each class needs clips in several groups.")
+        classifier = LEARNERS[learner](n_estimators=trees, max_depth=depth, random_state=self.settings.seed)
+        return Fit(classifier.fit(self.x[rows], self.y[rows]), rows)
+
+    def _probability(self, fit: Fit, rows: np.ndarray) -> np.ndarray:
+        return fit.classifier.predict_proba(self.x[rows])[:, 1] if rows.any() else np.empty(0)
+
+    def select(self, teacher: Fit, stage: int) -> np.ndarray:
+        """The competition rows that the second (`stage` 1) or third (2) iterate keeps. Copies follow their clip."""
+        likely = self._probability(teacher, self.original) > self.settings.thresholds[stage - 1]
+        short = self.duration <= self.settings.short_s[stage - 1]
+        return ~self.given & (likely[self.original.cumsum() - 1] | short | (self.y == 0))
+
+    def iterate(self, held_out: np.ndarray) -> list[Fit]:
+        """The three iterates, none of which sees the rows `held_out`."""
+        fits: list[Fit] = []
+        for stage, (trees, depth) in enumerate(zip(self.settings.trees, self.settings.depths)):
+            rows = self.given | self.select(fits[-1], stage) if fits else self.given & self.original
+            fits.append(self._fit(rows & ~held_out, trees, depth))
+        return fits
+
+    def _quarter(self, names: pd.Series, repeat: int) -> list[str]:
+        unique = sorted(set(names))
+        count = min(len(unique) - 1, max(1, round(TEST_SHARE * len(unique))))
+        return list(np.random.default_rng([self.settings.seed, repeat]).permutation(unique)[:count])
+
+    def split(self, repeat: int) -> np.ndarray:
+        """The rows of a quarter of each labelled set's groups."""
+        groups = [group for rows in self.sets.values() for group in self._quarter(self.clips["group"][rows], repeat)]
+        if not groups:
+            raise KitError(f"No test clips can be held out: each of {listing(self.sets)} has only one group.")
+        return self._among("group", groups)
+
+    @cached_property
+    def final(self) -> list[Fit]:
+        """The iterates on everything."""
+        return self.iterate(np.zeros(len(self.y), bool))
+
+    @cached_property
+    def _by_group(self) -> list[tuple[np.ndarray, list[Fit]]]:
+        splits = [self.split(repeat) for repeat in range(max(self.settings.repeats))]
+        return list(zip(splits, _in_parallel(self.iterate, splits)))
+
+    @cached_property
+    def _by_set(self) -> dict[str, list[Fit]]:
+        return dict(zip(self.sets, _in_parallel(self.iterate, self.sets.values()))) if len(self.sets) > 1 else {}
+
+    def _score(self, trials: Sequence[tuple[Fit, np.ndarray]]) -> dict[str, float]:
+        """Means over (fit, test rows) pairs."""
+        table = pd.DataFrame(
+            {
+                f"{part}_{name}": value
+                for part, rows in (("test", test), ("train", fit.rows))
+                for name, value in {**measure(self.y[rows], self._probability(fit, rows)), "clips": rows.sum()}.items()
+            }
+            for fit, test in trials
+        )
+        return {**table.mean(), "test_auroc_std": table["test_auroc"].std(), "splits": len(trials)}
+
+    def _report(self, iterate: str, trials: dict[tuple[str, str], list[tuple[Fit, np.ndarray]]]) -> pd.DataFrame:
+        for (protocol, name), [(fit, test), *_] in trials.items():
+            parts = {f"{protocol}: {name}": test, **({"training": fit.rows} if protocol == HEADLINE else {})}
+            for label, rows in parts.items():
+                if len(set(self.y[rows])) == 2:
+                    self.curves[iterate][label] = metrics.roc_curve(self.y[rows], self._probability(fit, rows))[:2]
+        return pd.DataFrame(
+            {"iterate": iterate, "protocol": protocol, "tested_on": name, **self._score(pairs)}
+            for (protocol, name), pairs in trials.items()
+        )
+
+    def grid(self, iterate: str) -> pd.DataFrame:
+        """Every learner and size for the first or second iterate, on held-out groups. It chooses nothing."""
+        check_choice("iterate with a grid", iterate, ITERATES[:2])
+        stage, settings = ITERATES.index(iterate), self.settings
+        splits = self._by_group[: settings.repeats[stage]]
+
+        def score(point: tuple[str, int, int]) -> dict[str, Any]:
+            learner, trees, depth = point
+            trials = [
+                (self._fit(fits[stage].rows, trees, depth, learner), held & self.original) for held, fits in splits
+            ]
+            return {"learner": learner, "trees": trees, "depth": depth, **self._score(trials)}
+
+        learners = (settings.first_learners, settings.second_learners)[stage]
+        return pd.DataFrame(_in_parallel(score, itertools.product(learners, settings.grid_trees, settings.grid_depths)))
+
+    def scores(self, iterate: str) -> pd.DataFrame:
+        """One iterate under each protocol. The first row is the headline."""
+        check_choice("iterate", iterate, ITERATES)
+        stage, settings = ITERATES.index(iterate), self.settings
+        splits, everything = self._by_group[: settings.repeats[stage]], self.final[stage].rows
+
+        def at_random(repeat: int) -> tuple[Fit, np.ndarray]:
+            test = np.random.default_rng([settings.seed, repeat]).random(len(self.y)) < TEST_SHARE
+            return self._fit(everything & ~test, settings.trees[stage], settings.depths[stage]), everything & test
+
+        trials = {
+            (HEADLINE, name): [(fits[stage], held & rows & self.original) for held, fits in splits]
+            for name, rows in {**({"all sets": self.given} if len(self.sets) > 1 else {}), **self.sets}.items()
+        }
+        for name, fits in self._by_set.items():
+            trials[LEFT_OUT, name] = [(fits[stage], self.sets[name] & self.original)]
+        name = "random rows, with copies and self-made labels" if stage else "random clips"
+        trials[CARD, name] = _in_parallel(at_random, range(settings.repeats[stage]))
+        return self._report(iterate, trials)
+
+    def last_check(self, species: Sequence[str] = ()) -> pd.DataFrame:
+        """The third iterate without each competition (if there are several), and without `species`, tested on them.
+
+        By default a seeded quarter of the species is left out. The test labels are self-made, as on the card.
+        """
+        pool, parts = self.clips[~self.given], {}
+        for name in species:
+            check_choice("species to leave out", name, sorted(set(pool["species"])))
+        if pool["dataset"].nunique() > 1:
+            parts = {name: self._among("dataset", [name]) for name in pool["dataset"].unique()}
+        if names := list(species) or self._quarter(pool["species"], 0):
+            parts[f"{len(names)} species"] = self._among("species", names)
+        trials = {}
+        for name, rows in parts.items():
+            # A recording can return in a later competition.
+            fits = self.iterate(self._among("group", set(self.clips["group"][rows & ~self.given])))
+            trials[CARD_CHECK, f"{name}, self-made labels"] = [
+                (fits[2], rows & self.original & self.select(fits[1], 2))
+            ]
+        return self._report("third", trials)
+
+    def model(self, iterate: str = "third") -> PresenceModel:
+        """An iterate that was fitted on everything."""
+        check_choice("iterate", iterate, ITERATES)
+        classifier, rows = self.final[ITERATES.index(iterate)]
+        return PresenceModel(
+            classifier.get_booster(), self.settings.features, tuple(self.clips["dataset"][rows].unique())
+        )

@@ -1,0 +1,93 @@
+"""The presence features against a per-clip librosa loop: python tests/benchmarks/presence.py [FOLDER_OF_AUDIO]
+
+Both sides compute the same 24 features of the same clips, in one process with the same cores, without a cache.
+With no folder, the audio is generated: 100 WAV files of 10 s at 44.1 kHz, the form of freefield1010.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import librosa
+import numpy as np
+import soundfile
+from joblib import Parallel, delayed
+from threadpoolctl import threadpool_limits
+
+from kitlib import audio
+from kitlib.cores import usable_cores
+from kitlib.presence.clips import Extractor
+from kitlib.presence.features import Features
+
+FEATURES, ROUNDS, MOST_FILES = Features(), 5, 100
+RATE, SIZE = FEATURES.rate, 5 * FEATURES.rate
+
+
+def librosa_clips(path):
+    samples = librosa.load(path, sr=RATE)[0]
+    clips = [samples[start : start + SIZE] for start in range(0, len(samples), SIZE)]
+    return [librosa.util.fix_length(clip, size=SIZE) for clip in clips if len(clip) > 2 * RATE] or [samples]
+
+
+def librosa_features(clip):
+    power = np.abs(librosa.stft(clip, n_fft=2048, hop_length=512)) ** 2  # one STFT serves both kinds of feature
+    below = np.sqrt(power.mean(axis=1)).cumsum()
+    hertz = np.searchsorted(below, below[-1] * np.array(FEATURES.percentiles) / 100) * RATE / 2048
+    mfcc = librosa.feature.mfcc(S=librosa.power_to_db(librosa.feature.melspectrogram(S=power, sr=RATE)), n_mfcc=13)
+    crossed, size = librosa.zero_crossings(clip, threshold=0.02, pad=False), min(RATE, len(clip))
+    rates = crossed[: len(clip) // size * size].reshape(-1, size)[:, 1:].sum(axis=1) / size
+    return [*hertz, *mfcc.mean(axis=1), rates.mean(), rates.std(), rates.min(), rates.max(), crossed.mean()]
+
+
+def librosa_file(path):
+    return [librosa_features(clip) for clip in librosa_clips(path)]
+
+
+def librosa_threads(paths):
+    with threadpool_limits(1, "blas"):
+        return Parallel(usable_cores(), prefer="threads")(delayed(librosa_file)(path) for path in paths)
+
+
+def compare(title, contenders):
+    """Print the median of interleaved rounds, after one to warm up. The first contender is the kit."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(ROUNDS + 1):
+        for name, work in contenders.items():
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    print(title)
+    for name, median in medians.items():
+        print(f"  {name:32}{median:7.3f} s  {median / medians['kitlib']:5.2f} times kitlib's")
+
+
+def main(folder):
+    paths = audio.find_audio(folder)[:MOST_FILES]
+    clips = [clip for path in paths for clip in librosa_clips(path)]
+    ours, theirs = Extractor()(paths)[FEATURES.names].to_numpy(), np.array([librosa_features(clip) for clip in clips])
+    print(f"{len(paths)} files, {len(clips)} clips, {usable_cores()} cores; medians of {ROUNDS} rounds")
+    print(f"Largest difference in MFCCs and crossing rates: {np.abs(ours - theirs)[:, 6:].max():.2g}")
+    from_files = {
+        "kitlib": lambda: Extractor()(paths),
+        "librosa loop": lambda: [librosa_file(path) for path in paths],
+        "librosa loop, a thread per core": lambda: librosa_threads(paths),
+    }
+    compare("From files, with decoding and resampling", from_files)
+    decoded = {
+        "kitlib": lambda: [FEATURES(clip[None]) for clip in clips],
+        "librosa loop": lambda: [librosa_features(clip) for clip in clips],
+    }
+    with threadpool_limits(1):
+        compare("From decoded clips, on one core", decoded)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        if len(sys.argv) < 2:
+            rng = np.random.default_rng(0)
+            for number in range(MOST_FILES):
+                soundfile.write(Path(scratch, f"{number}.wav"), rng.normal(0, 0.05, 441_000), 44_100)
+        main(sys.argv[1] if len(sys.argv) > 1 else scratch)
