@@ -42,7 +42,7 @@ def dcase(folder, text):
 
 
 def test_reads_the_dcase_form(tmp_path):
-    folder = dcase(tmp_path, "itemid,datasetid,hasbird\n007,ff,1\n8.wav,ff,0.0\n007,ff,1\n")
+    folder = dcase(tmp_path, "itemid,datasetid,hasbird\n007,ff,1\n8.wav,ff,0.0\n007,ff,TRUE\n")
     items = read_labelled([folder, folder / "labels.csv"])
     assert list(items["path"]) == [str(folder / "wav" / name) for name in ("007.wav", "8.wav")]
     assert list(items["label"]) == [1, 0] and items["group"].is_unique

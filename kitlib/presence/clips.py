@@ -78,7 +78,8 @@ class Extractor:
         if failures:
             warnings.warn(f"{len(failures):,} recordings are skipped: {listing(failures, 3)}", stacklevel=2)
         read, columns = [path for path in wanted if path in found], _COLUMNS + self.features.names
-        table = pd.DataFrame(np.vstack([np.empty((0, len(columns)), np.float32), *map(found.get, read)]), None, columns)
+        values = np.vstack([np.empty((0, len(columns)), np.float32), *(found[path] for path in read)])
+        table = pd.DataFrame(values, columns=columns)
         table[_COLUMNS] = table[_COLUMNS].astype(float).round(3)
         return table.assign(path=pd.Series([path for path in read for _ in found[path]], dtype=object))
 

@@ -16,7 +16,7 @@ from kitlib.errors import KitError, listing
 from kitlib.storage import StrPath, atomic_folder, refuse_inside, write_manifest
 from kitlib.tables import read_table, refuse_cells
 
-_ANSWERS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0}
+_ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
 
 def open_sources(
@@ -69,8 +69,8 @@ def _read_dcase(path: Path) -> pd.DataFrame:
     table, files = read_table(path, ["itemid", "hasbird"]), defaultdict(list)
     if table.empty:
         raise KitError(f"{path} has no rows.")
-    labels = table["hasbird"].str.lower().str.replace(r"[.,]0+$", "", regex=True).map(_ANSWERS)
-    refuse_cells(table, "hasbird", labels.isna(), "is neither 0 nor 1")
+    labels = pd.to_numeric(table["hasbird"].str.lower().str.replace(",", ".").replace(_ANSWERS), errors="coerce")
+    refuse_cells(table, "hasbird", ~labels.isin([0, 1]), "is neither 0 nor 1")
     for file in audio.audio_in(path.parent.resolve()):
         for name in (file.stem, file.name):
             files[name].append(str(file))
