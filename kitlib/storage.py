@@ -38,8 +38,9 @@ def refuse_inside(target: StrPath, data_dir: StrPath) -> None:
 
 
 def fingerprint(value: Any) -> str:
-    """A short digest of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    """A short digest of bytes, or of anything that JSON can hold."""
+    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def file_digest(path: StrPath) -> str:

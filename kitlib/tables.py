@@ -18,6 +18,10 @@ _TITLE_LINES = 30
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
 
 
+class MissingColumn(KitError):
+    """A table has no header with the columns that were asked for."""
+
+
 def read_table(path: StrPath, required: Sequence[str], keep_case: bool = False) -> pd.DataFrame:
     """Read a delimited UTF-8 table with every cell as text, as typed but for surrounding space.
 
@@ -71,7 +75,9 @@ def _find_header(path: Path, lines: Iterable[str], required: Sequence[str]) -> t
             if not missing:
                 return number, separator, names
             fewest_missing = min(fewest_missing, missing, key=len)
-    raise KitError(f"{path} has no header with the column {listing(fewest_missing)} in its first {_TITLE_LINES} lines.")
+    raise MissingColumn(
+        f"{path} has no header with the column {listing(fewest_missing)} in its first {_TITLE_LINES} lines."
+    )
 
 
 def refuse_cells(table: pd.DataFrame, column: str, bad: pd.Series, problem: str) -> None:

@@ -44,6 +44,10 @@ def _scene(length_s: int, calls: list[tuple[str, float, float]], colour: float, 
     return samples
 
 
+def _clock(seconds: int) -> str:
+    return f"00:{seconds // 60:02}:{seconds % 60:02}"
+
+
 def _write(path: Path, samples: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # libsndfile's Vorbis encoder overflows the stack on long writes.
@@ -75,12 +79,13 @@ def make_demo(folder: StrPath) -> Path:
                 heard = list(rng.choice(classes, rng.choice([0, 1, 1, 2]), replace=False))
                 calls += [(species, start + rng.uniform(0.3, 3.2), rng.uniform(0.015, 0.12)) for species in heard]
                 if number < 3 * SITES:
-                    labels.append(
-                        (name, f"00:00:{start:02}", f"00:{(start + 5) // 60:02}:{(start + 5) % 60:02}", ";".join(heard))
-                    )
+                    labels.append((name, _clock(start), _clock(start + 5), ";".join(heard)))
             _write(scratch / "train_soundscapes" / name, _scene(SOUNDSCAPE_S, calls, 0.3 + 0.3 * site, rng))
         tables = {
-            "train": (recordings, "primary_label secondary_labels latitude longitude author rating filename".split()),
+            "train": (
+                recordings,
+                ["primary_label", "secondary_labels", "latitude", "longitude", "author", "rating", "filename"],
+            ),
             "train_soundscapes_labels": (labels, ["filename", "start", "end", "primary_label"]),
             "taxonomy": (
                 [(code, *SPECIES[code][:2]) for code in classes],

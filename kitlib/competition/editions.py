@@ -35,6 +35,8 @@ class Edition:
     def __post_init__(self) -> None:
         check_choice("metric", self.metric, METRICS)
         check_choice("submission form", self.form, ("columns", "labels", "pairs"))
+        if self.form != "columns" and not self.wants_decisions:
+            raise KitError(f"The metric {self.metric} needs scores, but this edition's submission holds decisions.")
         for name in ("window_s", "time_limit_minutes", "test_files", "test_file_s"):
             value = getattr(self, name)
             if not isinstance(value, int | float) or not value > 0:

@@ -18,7 +18,7 @@ def recording_folds(recordings: pd.DataFrame, n_folds: int) -> np.ndarray:
     """
     if recordings.empty:
         return np.zeros(0, int)
-    groups = _recordist_groups(recordings)
+    groups = recordist_groups(recordings)
     labels = pd.factorize(recordings["primary_label"], sort=True)[0]
     counts = sparse.csr_array((np.ones(len(groups)), (groups, labels)))
     sizes, totals = counts.sum(axis=1), counts.sum(axis=0)
@@ -38,7 +38,7 @@ def recording_folds(recordings: pd.DataFrame, n_folds: int) -> np.ndarray:
     return fold_of[groups]
 
 
-def _recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
+def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
     """Number the sets of recordings that share a recordist or an id. An unnamed recordist joins nothing."""
     ids = pd.factorize(recordings["id"], sort=True)[0]
     names = recordings["author"].str.lower()

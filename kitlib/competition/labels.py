@@ -95,7 +95,7 @@ def parse_soundscape_name(file: str) -> tuple[str, str, float]:
 
 
 def describe_soundscapes(folder: Path, files: list[str], windows: pd.DataFrame) -> pd.DataFrame:
-    """One row per soundscape, on disk or only in the labels: `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`."""
+    """One row per soundscape, on disk or only in the labels, with the columns that `Competition` describes."""
     labelled = set(windows["file"])
     rows = [
         (file, str(folder / file), Path(file).stem, *parse_soundscape_name(file), file in labelled)

@@ -1,0 +1,153 @@
+"""Choosing members: by score per CPU second under the time limit, or by the random removal of Schlüter 2021."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from kitlib.competition.metrics import METRICS
+from kitlib.ensemble.heldout import HeldOut
+from kitlib.ensemble.tuning import MIN_GAIN, PAPER_THRESHOLDS, Plan, cross_score, fit, judge, tune_rule, tune_thresholds
+from kitlib.errors import KitError, check_choice
+from kitlib.inference.blend import Blend
+from kitlib.inference.windows import Rule, Stage, average
+
+# Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
+KAGGLE_CORES, PLANNED_SHARE = 2, 0.8
+_SHORTLIST = 5
+
+
+def search(
+    held: HeldOut,
+    time_limit_minutes: float | None = None,
+    method: str = "forward",
+    trials: int = 3,
+    rule: dict | None = None,
+) -> Blend:
+    """The best blend that fits the time limit (the edition's unless given), ordered so that every prefix is good.
+
+    Parameters
+    ----------
+    method : "forward" adds the member with the most gain per CPU second; "removal" is the paper's, over `trials`.
+    rule : settings of `Rule` to fix. The others are tuned.
+
+    The report's `score` is that of this whole procedure, run on one half of the files and scored on the other.
+    """
+    check_choice("search method", method, ("forward", "removal"))
+    competition, fixed, notes = held.competition, rule or {}, list(held.notes)
+    for name in fixed:
+        check_choice("step after the networks", name, [field.name for field in dataclasses.fields(Rule)])
+    edition, limit = competition.edition, time_limit_minutes or competition.edition.time_limit_minutes
+    if not limit > 0:
+        raise KitError(f"time_limit_minutes must be positive, not {time_limit_minutes!r}.")
+    # Minutes that each candidate needs for the hidden set.
+    audio_minutes = edition.test_files * edition.test_file_s / 60
+    costs = np.array([candidate.member.seconds for candidate in held.candidates]) * audio_minutes / 60 / KAGGLE_CORES
+    if costs.min() > PLANNED_SHARE * limit:
+        notes.append(f"No member fits into {limit:g} min. The cheapest, which needs {costs.min():.1f} min, is kept.")
+    budget = max(PLANNED_SHARE * limit, costs.min())
+
+    def make_plan(part: HeldOut) -> Plan:
+        start, everyone = Rule(**fixed | {"combine": "logit"}), range(len(costs))
+        pool = remove_at_random(part, start, trials) if method == "removal" else everyone
+        pool = pool if costs[list(pool)].min() <= budget else everyone
+        order, weights = _forward(part, pool, start, costs, budget, keep_all=method == "removal")
+        return fit(part, order, tune_rule(part, order, weights, fixed), weights)[0]
+
+    if held.files.empty:
+        order = [int(index) for index in costs.argsort() if costs[costs <= costs[index]].sum() <= budget] or [
+            int(costs.argmin())
+        ]
+        final, stages = Rule(**fixed), [Stage([1.0] * count, *PAPER_THRESHOLDS) for count in range(1, len(order) + 1)]
+        curve, score = [], math.nan
+    else:
+        order, stage, final = make_plan(held)
+        prefixes = [fit(held, order[:count], final, stage.weights[:count]) for count in range(1, len(order) + 1)]
+        stages, curve, score = (
+            [plan.stage for plan, _ in prefixes],
+            [s for _, s in prefixes],
+            cross_score(held, make_plan),
+        )
+    report = {
+        "score": None if math.isnan(score) else score,
+        "metric": METRICS[held.metric].label,
+        "scored_on": str(held),
+        "tuning_scores": curve,
+        "minutes": costs[order].cumsum().tolist(),
+        "limit_minutes": limit,
+        "notes": notes,
+    }
+    members = [held.candidates[index].member for index in order]
+    return Blend(
+        edition, competition.classes, competition.scored_classes, members, stages, final, held.site_species, report
+    )
+
+
+def _forward(
+    held: HeldOut, pool: Sequence[int], rule: Rule, costs: np.ndarray, budget: float, keep_all: bool
+) -> tuple[list[int], list[float]]:
+    """Start with the best single member, and add one at a time. With `keep_all`, only order them."""
+    singles = {index: fit(held, [index], rule) for index in pool if costs[index] <= budget}
+    first = max(singles, key=lambda index: (singles[index][1], -costs[index]))
+    order, weights, stage, best = [first], [1.0], singles[first][0].stage, singles[first][1]
+    blended, worth = held.scores(first, rule), {index: math.inf for index in singles if index != first}
+
+    def score_with(index: int, weight: float) -> float:
+        return judge(held, [blended, held.scores(index, rule)], rule, stage._replace(weights=[sum(weights), weight]))
+
+    while worth := {index: value for index, value in worth.items() if costs[[*order, index]].sum() <= budget}:
+        # Gains shrink as the blend grows, so after the first round only the most promising are tried again.
+        tried = sorted(worth, key=worth.__getitem__, reverse=True)[: _SHORTLIST if len(order) > 1 else None]
+        gains = {index: score_with(index, 1.0) - best for index in tried}
+        worth |= {index: gain / costs[index] if gain > 0 else gain for index, gain in gains.items()}
+        chosen, weight = max(tried, key=worth.__getitem__), 1.0
+        if not keep_all:
+            lighter = score_with(chosen, 0.5) - best
+            weight = 0.5 if lighter > gains[chosen] + MIN_GAIN / 2 else 1.0
+            # A member that does no visible harm stays: averaging tends to pay on new data.
+            if max(gains[chosen], lighter) < -MIN_GAIN:
+                break
+        blended = average([blended, held.scores(chosen, rule)], [sum(weights), weight])
+        order, weights = [*order, chosen], [*weights, weight]
+        stage, score = tune_thresholds(held, [blended], rule, [1.0])
+        best = max(best, score)
+        del worth[chosen]
+    return order, weights
+
+
+def remove_at_random(held: HeldOut, rule: Rule, trials: int = 3, seed: int = 0) -> list[int]:
+    """Schlüter's search: from all members, drop random ones while that improves the score. The best of `trials`."""
+    rng, everyone, outcomes = np.random.default_rng(seed), list(range(len(held.candidates))), []
+    plan, start = fit(held, everyone, rule)
+    for _ in range(max(1, trials)):
+        kept, best, improved = everyone, start, True
+        while improved:
+            improved = False
+            for index in rng.permutation(kept):
+                rest = [other for other in kept if other != index]
+                stage = plan.stage._replace(weights=[1.0] * len(rest))
+                if rest and (score := judge(held, [held.scores(other, rule) for other in rest], rule, stage)) > best:
+                    kept, best, improved = rest, score, True
+        outcomes.append((best, kept))
+    return max(outcomes)[1]
+
+
+def headline(blend: Blend) -> str:
+    """A blend's held-out score in a sentence, with the search's notes."""
+    report = blend.report
+    text = "No held-out score: that takes two labelled files that no run and no tuning has seen."
+    if report["score"] is not None:
+        text = "Held-out {metric} {score:.3f} on {scored_on}, each half scored by a search on the other."
+        text = text.format(**report)
+    return "\n- ".join([text, *report["notes"]])
+
+
+def member_table(blend: Blend) -> pd.DataFrame:
+    """A row per member, in order: its weight, and the time and thresholds of the blend that ends with it."""
+    table = pd.DataFrame({"weight": blend.stages[-1].weights, "CPU minutes so far": blend.report["minutes"]})
+    if blend.edition.wants_decisions:
+        table[["window threshold", "species threshold"]] = expit([stage[1:] for stage in blend.stages])
+    return table.set_axis(pd.Index([member.name for member in blend.members], name="member"))

@@ -1,0 +1,102 @@
+"""Tuning what comes after the networks, and scoring a way of tuning on files that it did not see."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kitlib.competition.metrics import METRICS
+from kitlib.ensemble.heldout import HeldOut
+from kitlib.inference.windows import ABSENT, Rule, Scores, Stage, answer, average
+
+MIN_GAIN = 0.002  # a step must earn this much: validation sets are small, and every choice fits their noise a little
+PAPER_THRESHOLDS = (-1.5, 0.0)  # probabilities of 0.18 and 0.5
+_THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
+
+
+class Plan(NamedTuple):
+    """Candidates by their number, and how to blend them."""
+
+    order: list[int]
+    stage: Stage
+    rule: Rule
+
+    def answer(self, held: HeldOut) -> np.ndarray:
+        members = [held.scores(candidate, self.rule) for candidate in self.order]
+        return answer(members, self.rule, self.stage, METRICS[held.metric].decisions)
+
+
+def judge(held: HeldOut, members: Sequence[Scores], rule: Rule, stage: Stage) -> float:
+    """The score of a blend; 0 where the metric has nothing to judge."""
+    if held.metric == "macro_auc" and rule.combine == "logit" and not (rule.smoothing or rule.file_max):
+        values = np.fmax(average(members, stage.weights).windows, ABSENT)  # the sigmoid would not change the order
+    else:
+        values = answer(members, rule, stage, METRICS[held.metric].decisions)
+    return float(np.nan_to_num(held.score(values)))
+
+
+def tune_thresholds(
+    held: HeldOut, members: Sequence[Scores], rule: Rule, weights: Sequence[float]
+) -> tuple[Stage, float]:
+    """The stage with the best thresholds, and its score. They are tuned in turn, starting from the paper's."""
+    stage = Stage(list(weights), *PAPER_THRESHOLDS)
+    if not METRICS[held.metric].decisions:
+        return stage, judge(held, members, rule, stage)
+    if rule.combine == "logit":
+        members, stage = [average(members, weights)], stage._replace(weights=[1.0])
+    for name in ["window_threshold", *["species_threshold", "window_threshold"] * rule.two_level]:
+        grid = sorted(_THRESHOLDS, key=lambda value: abs(value - getattr(stage, name)))  # ties stay nearest
+        trials = [stage._replace(**{name: value}) for value in grid]  # type: ignore[arg-type]
+        scores = [judge(held, members, rule, trial) for trial in trials]
+        stage = trials[int(np.argmax(scores))]
+    return stage._replace(weights=list(weights)), max(scores)
+
+
+def fit(held: HeldOut, order: Sequence[int], rule: Rule, weights: Sequence[float] = ()) -> tuple[Plan, float]:
+    """The plan for given candidates, with equal weights unless given, and its score on `held`."""
+    members = [held.scores(candidate, rule) for candidate in order]
+    stage, score = tune_thresholds(held, members, rule, weights or [1.0] * len(order))
+    return Plan(list(order), stage, rule), score
+
+
+def steps_to_try(held: HeldOut) -> list[dict]:
+    """Changes to a `Rule` that can matter for this metric."""
+    steps: list[dict] = [{"pooling": "max"}, {"overlap": True}, {"smoothing": 0.2}, {"smoothing": 0.4}]
+    if METRICS[held.metric].decisions:
+        return [*steps, {"two_level": False}]
+    return [*steps, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
+
+
+def tune_rule(held: HeldOut, order: Sequence[int], weights: Sequence[float], fixed: dict) -> Rule:
+    """Try each step after the networks in turn, and keep those that pay. Settings in `fixed` stay as they are."""
+    plan, best = fit(held, order, Rule(**fixed), weights)
+    for step in steps_to_try(held):
+        if not step.keys() & fixed.keys():
+            trial, score = fit(held, order, dataclasses.replace(plan.rule, **step), weights)
+            if score > best + MIN_GAIN:
+                plan, best = trial, score
+    return plan.rule
+
+
+def halves(held: HeldOut) -> list[np.ndarray]:
+    """Two masks over the files: by site or recordist where there are several, else by file. None for a lone file."""
+    groups = pd.factorize(held.files["group"], sort=True)[0]
+    first = (groups if groups.any() else np.arange(len(groups))) % 2 == 0
+    return [first, ~first] if len(first) > 1 else []
+
+
+def cross_fit(held: HeldOut, make_plan: Callable[[HeldOut], Plan]) -> np.ndarray:
+    """Values for all windows, each half of the files by a plan that was made on the other half."""
+    counts = held.files["count"].to_numpy()
+    values = np.zeros((counts.sum(), len(held.competition.classes)), bool if METRICS[held.metric].decisions else float)
+    for half in halves(held):
+        values[half.repeat(counts)] = make_plan(held.only(~half)).answer(held.only(half))
+    return values
+
+
+def cross_score(held: HeldOut, make_plan: Callable[[HeldOut], Plan]) -> float:
+    """The mean score of the two halves of `cross_fit`, whose scales may differ. NaN with fewer than two files."""
+    values = cross_fit(held, make_plan)
+    return float(pd.Series([held.score(values, half[held.file_of]) for half in halves(held)], dtype=float).mean())

@@ -1,0 +1,139 @@
+"""Running networks over a recording of any length: decoded once, in chunks on a fixed grid."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import soxr
+
+from kitlib import audio
+from kitlib.cores import usable_cores
+from kitlib.inference.features import Features
+from kitlib.inference.network import Network
+from kitlib.inference.timeline import Timeline
+from kitlib.storage import StrPath
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+
+
+class Heard(NamedTuple):
+    """What some networks made of one recording."""
+
+    timelines: list[Timeline]
+    duration_s: float
+    seconds: list[float]  # spent in each network
+
+
+class _Frames:
+    """The recent frames of one kind of features."""
+
+    def __init__(self, features: Features) -> None:
+        self.features, self.first = features, 0
+        self.values = np.zeros((max(1, features.bands), 0), np.float32)
+        self._samples = np.zeros(0, np.float32)
+        self._resampler = None if features.rate == audio.RATE else soxr.ResampleStream(audio.RATE, features.rate, 1)
+
+    @property
+    def end(self) -> int:
+        return self.first + self.values.shape[1]
+
+    def push(self, block: np.ndarray, last: bool) -> None:
+        block = self._resampler.resample_chunk(block, last=last) if self._resampler else block
+        samples = np.concatenate([self._samples, block]) if len(self._samples) else block
+        if last and not self.end:
+            samples = audio.loop(samples, max(len(samples), self.features.n_fft))
+        if len(samples) >= self.features.n_fft:
+            new = self.features(samples)
+            self.values, samples = np.hstack([self.values, new]), samples[new.shape[1] * self.features.hop :]
+        self._samples = samples
+
+    def forget_before(self, frame: int) -> None:
+        dropped = min(max(0, frame - self.first), self.values.shape[1])
+        self.values, self.first = self.values[:, dropped:], self.first + dropped
+
+
+class _Listener:
+    """One network's way through a recording. Chunk k gives the logits stamped in [k, k + 1) * context_s."""
+
+    def __init__(self, network: Network, frames: _Frames, cell_s: float | None) -> None:
+        self.network, self.frames, self.cell_s = network, frames, cell_s
+        self.chunk, self.seconds, self.pieces = 0, 0.0, list[Timeline]()
+
+    def first_frame(self, end: int) -> int:
+        """Where the next chunk starts, if its frames stop at `end`."""
+        spec = self.network.spec
+        excerpt = (round(spec.excerpt_s * spec.features.rate) - spec.features.n_fft) // spec.features.hop + 1
+        first = spec.features.first_frame_from(self.chunk * spec.context_s - spec.margin_s)
+        first = max(0, min(first, end - excerpt))
+        # With margins, chunks continue each other's stride, as in one pass over the whole.
+        return first - first % spec.geometry.stride if spec.margin_s else first
+
+    def advance(self, last: bool) -> None:
+        spec, frames = self.network.spec, self.frames
+        while True:
+            start_s, end_s = self.chunk * spec.context_s, (self.chunk + 1) * spec.context_s
+            end = spec.features.first_frame_from(end_s + spec.margin_s)
+            if spec.features.first_frame_from(start_s) >= frames.end or (end > frames.end and not last):
+                return
+            began, first = time.perf_counter(), self.first_frame(min(end, frames.end))
+            line = self.network(frames.values[:, first - frames.first : end - frames.first], first)
+            own = slice(*line.times.searchsorted([start_s, end_s]))
+            if own.stop > own.start:
+                line = Timeline(line.times[own], line.logits[own], line.weights[own], line.peaks[own], line.sharpness)
+                self.pieces.append(line.condensed(self.cell_s) if self.cell_s else line)
+            self.chunk += 1
+            self.seconds += time.perf_counter() - began
+
+
+def listen(networks: Sequence[Network], blocks: Iterable[np.ndarray], cell_s: float | None = None) -> Heard:
+    """Each network's timeline for 32 kHz mono audio that arrives in `blocks` of any size.
+
+    With `cell_s` the timelines are condensed as they grow, which keeps hours of audio in little memory.
+    """
+    frames = {features: _Frames(features) for features in {network.spec.features for network in networks}}
+    listeners = [_Listener(network, frames[network.spec.features], cell_s) for network in networks]
+
+    def push(block: np.ndarray, last: bool) -> None:
+        for shared in frames.values():
+            shared.push(block, last)
+            own = [listener for listener in listeners if listener.frames is shared]
+            for listener in own:
+                listener.advance(last)
+            shared.forget_before(min(listener.first_frame(shared.end) for listener in own))
+
+    samples = 0
+    for block in blocks:
+        samples += len(block)
+        push(block, last=False)
+    push(np.zeros(0, np.float32), last=True)
+    timelines = [Timeline.join(listener.pieces) for listener in listeners]
+    return Heard(timelines, samples / audio.RATE, [listener.seconds for listener in listeners])
+
+
+def listen_to_file(networks: Sequence[Network], path: StrPath, cell_s: float | None = None) -> Heard:
+    """`listen` for an audio file. Raises `AudioError` if it cannot be scored."""
+    heard = listen(networks, audio.stream(path), cell_s)
+    for network, timeline in zip(networks, heard.timelines):
+        if not np.isfinite(timeline.logits).all():
+            raise audio.AudioError(path, f"{network.path.name} gave scores that are not finite")
+    return heard
+
+
+def threads_per_network(files: int) -> int:
+    """A file per core is fastest; cores that get no file help inside the networks."""
+    return max(1, usable_cores() // max(1, files))
+
+
+def for_each_file(work: Callable[[Item], Result], files: Sequence[Item]) -> Iterator[Result | audio.AudioError]:
+    """`work` on a file per core, in order. A file that cannot be used gives its error, and costs nothing else."""
+
+    def attempt(file: Item) -> Result | audio.AudioError:
+        try:
+            return work(file)
+        except audio.AudioError as error:
+            return error.with_traceback(None)
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        yield from pool.map(attempt, files)

@@ -1,0 +1,80 @@
+"""An outside ONNX model, such as Perch or BirdNET, as a run: waveform windows in, scores out."""
+
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from kitlib.errors import KitError, check_choice
+from kitlib.inference.features import Features
+from kitlib.inference.network import Geometry, Network, NetworkSpec
+from kitlib.inference.run import Run
+from kitlib.storage import StrPath, atomic_folder, file_digest, fingerprint, write_document, write_manifest
+from kitlib.tables import numbers, read_table, refuse_cells
+
+
+def import_onnx(
+    model: StrPath,
+    class_map: StrPath | Mapping[str, int],
+    classes: Sequence[str],
+    folder: StrPath,
+    *,
+    rate: int,
+    window_s: float,
+    probabilities: bool = False,
+    output: str = "",
+    seen: Iterable[str] = (),
+) -> Run:
+    """Make a run of a model that maps (batch, samples) to (batch, outputs).
+
+    Parameters
+    ----------
+    class_map : for each of `classes` that the model knows, its column in the output, from 0. A mapping, or a
+        table with the columns `class` and `index`.
+    rate, window_s : what the model takes.
+    probabilities : whether its scores have been through a sigmoid; otherwise they are logits.
+    output : the name of the output with the scores, if there are several.
+    seen : ids of this competition's recordings that the model was trained on, so that they never validate it.
+    """
+    model, folder, samples = Path(model).expanduser(), Path(folder), round(rate * window_s)
+    columns = class_map if isinstance(class_map, Mapping) else _read_class_map(class_map)
+    known = [name for name in classes if name in columns]
+    if not known:
+        raise KitError(f"The class map for {model} names none of the competition's classes.")
+    try:
+        outputs = [entry.name for entry in onnxruntime.InferenceSession(model.read_bytes()).get_outputs()]
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise KitError(f"{model} cannot be loaded as a self-contained ONNX model: {error}") from error
+    output = output or (outputs[0] if len(outputs) == 1 else "")
+    check_choice(f"output of {model.name}", output, outputs)
+    framing = (Features(rate=rate), Geometry(samples, samples, 0), window_s, 0.0, window_s)
+    spec = NetworkSpec(
+        known, file_digest(model), *framing, [1.0], output, [int(columns[n]) for n in known], probabilities
+    )
+    try:
+        trial = Network(model, spec)(np.random.default_rng(0).normal(0, 0.05, (1, samples)).astype(np.float32))
+    except Exception as error:
+        raise KitError(f"{model} does not take {samples} samples and give the class map's columns: {error}") from error
+    if not np.isfinite(trial.logits).all():
+        raise KitError(f"{model} gives scores that are not finite.")
+
+    identity = fingerprint(spec.to_json())
+    if (folder / "run.json").exists() and Run.open(folder).info["identity"] != identity:
+        raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
+    with atomic_folder(folder, "run") as scratch:
+        shutil.copyfile(model, scratch / "model.onnx")
+        write_document(scratch / "seen.json", {"recordings": sorted(seen)})
+        story = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
+        names = {"identity": identity, "family": identity, "classes": list(classes)}
+        write_manifest(scratch, "run", story | names | {"network": spec.to_json()})
+    return Run.open(folder)
+
+
+def _read_class_map(path: StrPath) -> dict[str, int]:
+    table = read_table(path, ["class", "index"])
+    indices = numbers(table, "index")
+    refuse_cells(table, "index", ~((indices >= 0) & (indices % 1 == 0)), "is not a whole number from 0")
+    refuse_cells(table, "class", table["class"].duplicated(), "is listed twice")
+    return dict(zip(table["class"], indices.astype(int)))

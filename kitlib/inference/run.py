@@ -1,0 +1,101 @@
+"""A run as the rest of the kit sees it: a folder with an exported network and its story."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kitlib.errors import KitError, listing
+from kitlib.inference.network import Network, NetworkSpec
+from kitlib.storage import StrPath, read_document, recover
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """A run folder. `info` is its run.json, as docs/formats.md describes it."""
+
+    folder: Path
+    info: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: StrPath) -> "Run":
+        folder = Path(folder).expanduser().absolute()
+        return cls(folder, read_document(folder / "run.json"))
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def is_refit(self) -> bool:
+        return self.info["fold"] == "all"
+
+    @property
+    def onnx_path(self) -> Path:
+        return self.folder / "model.onnx"
+
+    @cached_property
+    def spec(self) -> NetworkSpec:
+        if not self.info.get("network"):
+            raise KitError(f"The run {self.folder} has not exported itself yet. Train it again to resume it.")
+        return NetworkSpec.from_json(self.info["network"])
+
+    def network(self, threads: int = 1) -> Network:
+        return Network(self.onnx_path, self.spec, threads)
+
+    @cached_property
+    def seen(self) -> frozenset[str]:
+        """The ids of the recordings that this run, its ancestors or its teachers met, as examples or as noise."""
+        return frozenset(read_document(self.folder / "seen.json")["recordings"])
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """One row per validation."""
+        return pd.DataFrame(self.info["history"])
+
+    def __repr__(self) -> str:
+        info = self.info
+        if info["state"] == "imported":
+            return f"Run {self.folder}: an outside model for {len(self.spec.classes)} classes."
+        text = (
+            f"Run {self.folder}: {info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min"
+        )
+        text += f" ({info['examples_per_second']:.1f} examples/s, {info['waiting_share']:.0%} waiting for data)."
+        if info["state"] == "stopped":
+            text += " It is usable as it is, and the same call resumes it."
+        unreadable = [f"\n- skipped {file}: {cause}" for file, cause in info["unreadable"].items()]
+        return (
+            text
+            + "".join(unreadable[:20])
+            + f"\n- and {len(unreadable) - 20} more, in run.json" * (len(unreadable) > 20)
+        )
+
+
+def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
+    """The exported runs in some folders, each a run, a folder of runs, or a work folder.
+
+    Of copies of one run, such as a resumed one and its first half, the one that got furthest counts.
+    """
+    roots = [Path(root).expanduser() for root in ([run_dirs] if isinstance(run_dirs, str | Path) else run_dirs)]  # type: ignore[union-attr]
+    runs: dict[str, Run] = {}
+    for run in sorted((run for root in roots for run in runs_in(root)), key=lambda run: run.info["steps"]):
+        if run.name in runs and runs[run.name].info["identity"] != run.info["identity"]:
+            raise KitError(f"Two different runs have one name: {run.folder} and {runs[run.name].folder}. Rename one.")
+        if run.info.get("network"):
+            runs[run.name] = run
+    if not runs:
+        raise KitError(f"No exported run was found in {listing(roots)}. Train one with 03_train, or set run_dirs.")
+    return [runs[name] for name in sorted(runs)]
+
+
+def runs_in(root: Path) -> list[Run]:
+    """All runs at or below `root`, exported or not."""
+    if not root.is_dir():
+        raise KitError(f"The folder of runs {root} does not exist. Train a run with 03_train, or set run_dirs.")
+    for interrupted in root.glob(".*.previous"):
+        recover(root / interrupted.name[1:].removesuffix(".previous"))
+    patterns = ("run.json", "[!.]*/run.json", "runs/[!.]*/run.json", "*/runs/[!.]*/run.json")
+    return [Run.open(path.parent) for pattern in patterns for path in sorted(root.glob(pattern))]

@@ -1,0 +1,143 @@
+"""The offline run: from a bundle and a test folder to a submission.csv that is valid and on time."""
+
+import contextlib
+import functools
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import soundfile
+
+from kitlib import audio
+from kitlib.competition.submission import Form
+from kitlib.cores import usable_cores
+from kitlib.errors import KitError, listing
+from kitlib.inference.blend import Blend
+from kitlib.inference.bundle import Bundle, Scorer
+from kitlib.inference.chunks import threads_per_network
+from kitlib.inference.deadline import SAFETY, Tally, pace, score_in_time
+from kitlib.inference.windows import Scores
+from kitlib.inference.workers import Workers
+from kitlib.storage import StrPath, atomic_file, refuse_inside
+
+# Of the limit: Kaggle's clock also runs while the kernel starts and the notebook is converted.
+RESERVE, RESERVE_AT_LEAST_S = 0.02, 3
+_SAVES = 10
+
+
+def write_submission(
+    bundle_dir: StrPath,
+    data_dir: StrPath,
+    output: StrPath = "submission.csv",
+    time_limit_minutes: float | None = None,
+    started: float | None = None,
+) -> pd.DataFrame:
+    """Score the test folder of `data_dir`, write `output`, and return its table.
+
+    The limit is the edition's unless given, and counts from `started` (by `time.monotonic`) or from now.
+    An empty test folder gives a rehearsal, and a file with the sample's rows.
+    """
+    started, folder, output = started or time.monotonic(), Path(data_dir).expanduser(), Path(output).expanduser()
+    bundle = Bundle.open(bundle_dir)
+    blend = bundle.blend
+    form = Form.of_folder(folder, blend.edition, blend.classes, blend.scored_classes)
+    refuse_inside(output, folder)
+    limit_s = 60 * (blend.edition.time_limit_minutes if time_limit_minutes is None else time_limit_minutes)
+    if not limit_s > 0:
+        raise KitError(f"time_limit_minutes must be positive, not {time_limit_minutes!r}.")
+    deadline = started + limit_s - max(RESERVE * limit_s, RESERVE_AT_LEAST_S)
+    files = audio.audio_in(folder / blend.edition.test_dir)
+    if not files:
+        _rehearse(bundle, folder, deadline)
+        return _save(form.table([], {}), output)
+
+    began = time.monotonic()
+    _save(form.table(files, {}), output)
+    saved = time.monotonic()
+    deadline -= (saved - began) * (3 + len(blend.members))  # for blending and writing at the end
+    with _workers(bundle, len(files)) as workers:
+        for tally in score_in_time(files, len(blend.members), workers, deadline):
+            if saved + limit_s / _SAVES < time.monotonic() < deadline - limit_s / _SAVES / 2:
+                _save(form.table(files, answers(blend, tally)), output)
+                saved = time.monotonic()
+    if len(tally.failures) == len(files):
+        output.unlink()
+        raise KitError(
+            f"No test file could be read: {listing(f'{f} ({cause})' for f, cause in tally.failures.items())}"
+        )
+    table = _save(form.table(files, answers(blend, tally)), output)
+    _report(blend, tally, len(files), time.monotonic() - started)
+    if tally.scored and len(files) < blend.edition.test_files / 10:
+        print(_projection(blend, tally, deadline - began)[0])
+    return table
+
+
+def answers(blend: Blend, tally: Tally) -> dict[Path, np.ndarray]:
+    """Each scored file's values, from the members that all files have."""
+    if not tally.scored:
+        return {}
+    members = [Scores.join([scored.members[m] for scored in tally.scored.values()]) for m in range(tally.members)]
+    return dict(zip(tally.scored, np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
+
+
+def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
+    return contextlib.closing(
+        Workers(functools.partial(Scorer, bundle, threads_per_network(files)), min(files, usable_cores()))
+    )
+
+
+def _save(table: pd.DataFrame, output: Path) -> pd.DataFrame:
+    with atomic_file(output) as scratch:
+        table.to_csv(scratch, index=False, float_format="%.10g")
+    return table
+
+
+def _report(blend: Blend, tally: Tally, files: int, seconds: float) -> None:
+    members = f"{tally.members} of {len(blend.members)} members"
+    print(f"Scored {len(tally.scored)} of {files} files with {members} in {seconds:.0f} s.")
+    alarms = [f"{file.name}: {cause}. Its rows are filled in." for file, cause in tally.failures.items()]
+    if shed := [member.name for member in blend.members[tally.members :]]:
+        alarms.append(f"To end in time, these members were left out for all files: {', '.join(shed)}.")
+    if late := files - len(tally.scored) - len(tally.failures):
+        alarms.append(f"OUT OF TIME: {late} of {files} files were NOT SCORED. Their rows are filled in.")
+    for alarm in alarms:
+        print(f"WARNING: {alarm}", file=sys.stderr)
+
+
+def _rehearse(bundle: Bundle, folder: Path, deadline: float) -> None:
+    """Run the real networks on training soundscapes, or on noise if there are none, and project the hidden run."""
+    edition, available_s = bundle.blend.edition, deadline - time.monotonic()
+    files: Sequence[Path] = audio.audio_in(folder / edition.soundscape_dir)[: 3 * usable_cores()]
+    print(f"The test folder is empty. Rehearsing on {f'{len(files)} training soundscapes' if files else 'noise'}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        if not files:
+            files = [Path(scratch, f"noise-{core}.flac") for core in range(usable_cores())]
+            for file in files:
+                soundfile.write(file, np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE), audio.RATE)
+        with _workers(bundle, len(files)) as workers:
+            *_, tally = score_in_time(files, len(bundle.blend.members), workers, deadline)
+    if not tally.scored:
+        causes = listing(f"{file} ({cause})" for file, cause in tally.failures.items())
+        raise KitError(f"The rehearsal scored no file: {causes if tally.failures else 'the time limit ran out'}.")
+    text, fitting = _projection(bundle.blend, tally, available_s)
+    if not fitting:
+        raise KitError(f"{text} Not even the first member will fit: choose a lighter one.")
+    print(text)
+
+
+def _projection(blend: Blend, tally: Tally, available_s: float) -> tuple[str, int]:
+    edition, results = blend.edition, list(tally.scored.values())
+    at_test_length = [r._replace(seconds=[s * edition.test_file_s / r.duration_s for s in r.seconds]) for r in results]
+    at_once = min(usable_cores(), len(results) + len(tally.failures))
+    seconds = pace(at_test_length, tally.members) * edition.test_files / at_once
+    fitting = int((SAFETY * seconds <= available_s).sum())
+    text = (
+        f"Projected for the hidden set ({edition.test_files} files of {edition.test_file_s:g} s): "
+        f"{seconds[-1] / 60:.1f} min with {tally.members} members, against {available_s / 60:.1f} min available. "
+        f"{fitting} of {len(blend.members)} members will fit."
+    )
+    return text, fitting

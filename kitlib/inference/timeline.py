@@ -1,0 +1,72 @@
+"""The timeline: one model's logits for one recording, and their pooling into windows."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+# An end shorter than this is no window of its own: 2022's files are a minute, give or take milliseconds.
+SHORTEST_WINDOW_S = 0.5
+
+
+def count_windows(duration_s: float, window_s: float) -> int:
+    """How many windows a recording has; at least one."""
+    return max(1, int(np.ceil((duration_s - min(SHORTEST_WINDOW_S, window_s / 2)) / window_s)))
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """Logits with time stamps, and what their pooling needs.
+
+    Every pooling is a weighted log-mean-exp: sharpness 0 is the mean (or attention, through the weights) and
+    infinite sharpness the maximum. Pooled entries can be pooled again with the same result.
+
+    Attributes
+    ----------
+    times : (entries,) seconds, ascending. Frequency rows are entries with equal stamps.
+    logits : (entries, classes)
+    weights : (entries, 1) counts, or (entries, classes) attention weights.
+    peaks : (entries, classes), the highest logit behind each entry.
+    sharpness : (1,) or (classes,)
+    """
+
+    times: np.ndarray
+    logits: np.ndarray
+    weights: np.ndarray
+    peaks: np.ndarray
+    sharpness: np.ndarray
+
+    def pool(self, starts: np.ndarray, ends: np.ndarray) -> "Timeline":
+        """One entry per window, from those with start <= stamp < end. An empty window takes the nearest stamp."""
+        first, last, centres = self.times.searchsorted(starts), self.times.searchsorted(ends), (starts + ends) / 2
+        before, after = self.times[(first - 1).clip(min=0)], self.times[first.clip(max=len(self.times) - 1)]
+        nearest, empty = np.where(centres - before <= after - centres, before, after), first >= last
+        first = np.where(empty, self.times.searchsorted(nearest), first)
+        last = np.where(empty, self.times.searchsorted(nearest, "right"), last)
+        bounds = np.column_stack([first, last]).ravel()
+
+        def reduce(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+            # reduceat reduces between neighbouring bounds, and needs a row at the index past the end.
+            return operation.reduceat(np.vstack([values, values[:1]]), bounds)[::2]
+
+        weights, peaks = reduce(np.add, self.weights), reduce(np.maximum, self.peaks)
+        if np.isinf(self.sharpness).all():
+            logits = peaks
+        elif not self.sharpness.any():
+            logits = reduce(np.add, self.weights * self.logits) / weights
+        else:
+            total = reduce(np.logaddexp, self.sharpness * self.logits + np.log(self.weights))
+            logits = (total - np.log(weights)) / self.sharpness
+        return Timeline(centres, logits, weights, peaks, self.sharpness)
+
+    def condensed(self, cell_s: float) -> "Timeline":
+        """One entry per `cell_s` seconds. Windows made of whole cells pool to what they did before."""
+        cells = np.unique(self.times // cell_s)
+        return self.pool(cells * cell_s, (cells + 1) * cell_s)
+
+    @staticmethod
+    def join(pieces: Sequence["Timeline"]) -> "Timeline":
+        """Consecutive pieces as one."""
+        names = ("times", "logits", "weights", "peaks")
+        return dataclasses.replace(pieces[0], **{n: np.concatenate([getattr(p, n) for p in pieces]) for n in names})

@@ -1,0 +1,174 @@
+"""After the networks: from timelines to window scores, and from members' scores to one answer. Plain NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from kitlib.errors import check_choice
+from kitlib.inference.timeline import Timeline
+
+ABSENT = -30.0  # the logit of a class that is ruled out
+SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The steps after the networks.
+
+    Attributes
+    ----------
+    pooling : "own" is each member's pooling; "max" takes the highest logit in a window.
+    overlap : average each window with the two that overlap it by half.
+    smoothing : the share of a window's probability that comes from its two neighbours.
+    file_max : probabilities are scaled by the class's maximum in the file, to this power.
+    two_level : decisions need the class in the file's species set too.
+    combine : "logit" averages logits. For a submission also "rank" (scores) or "vote" (decisions).
+    """
+
+    pooling: str = "own"
+    overlap: bool = False
+    smoothing: float = 0.0
+    file_max: float = 0.0
+    two_level: bool = True
+    combine: str = "logit"
+
+    def __post_init__(self) -> None:
+        check_choice("window pooling", self.pooling, ("own", "max"))
+        check_choice("way to combine members", self.combine, ("logit", "rank", "vote"))
+
+
+class Stage(NamedTuple):
+    """How to blend a number of members. The thresholds are logits."""
+
+    weights: list[float]
+    window_threshold: float = 0.0
+    species_threshold: float = 0.0
+
+
+class Scores(NamedTuple):
+    """Logits of one member, or of a blend, for some files. NaN marks a class that it was not trained on."""
+
+    windows: np.ndarray  # (windows, classes)
+    species: np.ndarray  # (files, classes): the maximum over long windows
+    counts: np.ndarray  # (files,): windows in each
+
+    @staticmethod
+    def join(files: Sequence["Scores"]) -> "Scores":
+        return Scores(*map(np.concatenate, zip(*files)))
+
+    def only(self, keep: np.ndarray) -> "Scores":
+        """The files where the mask `keep` holds."""
+        return Scores(self.windows[keep.repeat(self.counts)], self.species[keep], self.counts[keep])
+
+
+def pool_windows(timeline: Timeline, count: int, window_s: float, rule: Rule) -> Scores:
+    """A file's first `count` windows, in the timeline's own classes."""
+
+    def pooled(starts: np.ndarray) -> np.ndarray:
+        windows = timeline.pool(starts, starts + window_s)
+        return windows.peaks if rule.pooling == "max" else windows.logits
+
+    starts = np.arange(count) * window_s
+    windows = pooled(starts)
+    if rule.overlap and count > 1:
+        between = np.vstack([windows[:1], pooled(starts[1:] - window_s / 2), windows[-1:]])
+        windows = windows / 2 + (between[:-1] + between[1:]) / 4
+    # Long windows overlap by half; the first is half as long, and the last ends with the file.
+    length = SPECIES_WINDOWS * window_s
+    ends = np.r_[np.arange(length / 2, count * window_s, length / 2), count * window_s]
+    return Scores(windows, timeline.pool(ends - length, ends).logits.max(axis=0, keepdims=True), np.array([count]))
+
+
+def in_columns(scores: Scores, own: Sequence[str], classes: Sequence[str]) -> Scores:
+    """Scores for the classes `own`, laid out for `classes`."""
+    if own == classes:
+        return scores
+    position = {name: index for index, name in enumerate(own)}
+    columns = np.array([position.get(name, -1) for name in classes])
+    windows, species = (np.where(columns >= 0, part[:, columns], np.nan) for part in scores[:2])
+    return Scores(windows, species, scores.counts)
+
+
+def member_scores(
+    timelines: Sequence[tuple[Timeline, list[str]]],
+    count: int,
+    window_s: float,
+    rule: Rule,
+    classes: list[str],
+    possible: list[str] | None = None,
+) -> Scores:
+    """A member's scores for one file, from the timeline and the classes of each of its runs.
+
+    If `possible` is given, all other classes are ruled out.
+    """
+    scores = average([in_columns(pool_windows(line, count, window_s, rule), own, classes) for line, own in timelines])
+    if possible is None:
+        return scores
+    keep = np.isin(classes, possible)
+    return Scores(np.where(keep, scores.windows, ABSENT), np.where(keep, scores.species, ABSENT), scores.counts)
+
+
+def average(members: Sequence[Scores], weights: Sequence[float] | None = None) -> Scores:
+    """The weighted mean of logits, each class over the members that know it."""
+    weights = [1.0] * len(members) if weights is None else weights
+    windows, species = (_known_mean([member[part] for member in members], weights) for part in (0, 1))
+    return Scores(windows, species, members[0].counts)
+
+
+def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    if len(arrays) == 1:
+        return arrays[0]
+    total, weight_sum = np.zeros_like(arrays[0]), np.zeros_like(arrays[0])
+    for values, weight in zip(arrays, weights):
+        known = ~np.isnan(values)
+        total += np.where(known, weight * values, 0)
+        weight_sum += np.float32(weight) * known
+    with np.errstate(invalid="ignore"):
+        return total / weight_sum
+
+
+def probabilities(scores: Scores, rule: Rule) -> np.ndarray:
+    """(windows, classes): sigmoids, smoothed and scaled within each file. NaN stays NaN."""
+    values = expit(scores.windows.astype(np.float64))  # float32 would round confident scores into ties
+    firsts = scores.counts.cumsum() - scores.counts
+    if rule.smoothing:
+        before, after, lasts = np.roll(values, 1, axis=0), np.roll(values, -1, axis=0), firsts + scores.counts - 1
+        before[firsts], after[lasts] = values[firsts], values[lasts]
+        values = (1 - rule.smoothing) * values + rule.smoothing * (before + after) / 2
+    if rule.file_max:
+        values *= (np.maximum.reduceat(values, firsts) ** rule.file_max).repeat(scores.counts, axis=0)
+    return values
+
+
+def decisions(scores: Scores, rule: Rule, stage: Stage) -> np.ndarray:
+    """(windows, classes) booleans: Schlüter's two-level rule."""
+    if rule.smoothing or rule.file_max:
+        detected = probabilities(scores, rule) > expit(stage.window_threshold)
+    else:
+        detected = scores.windows > stage.window_threshold
+    if rule.two_level:
+        detected &= (scores.species > stage.species_threshold).repeat(scores.counts, axis=0)
+    return detected
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Each column's ranks, strictly between 0 and 1. Ties share their mean rank, and NaN stays NaN."""
+    ranked = np.empty(values.shape[::-1])
+    for row, column in zip(ranked, np.ascontiguousarray(values.T)):
+        _, inverse, counts = np.unique(column, return_inverse=True, return_counts=True)
+        row[:] = (counts.cumsum() - (counts - 1) / 2)[inverse] / (len(column) + 1)
+    return np.where(np.isnan(values), np.nan, ranked.T)
+
+
+def answer(members: Sequence[Scores], rule: Rule, stage: Stage, decide: bool) -> np.ndarray:
+    """What is submitted, and what validation scores: (windows, classes) decisions, or scores from 0 to 1."""
+    if rule.combine == "vote" and decide:
+        votes = [np.where(np.isnan(member.windows), np.nan, decisions(member, rule, stage)) for member in members]
+        return _known_mean(votes, stage.weights) > 0.5
+    if rule.combine == "rank" and not decide:
+        return np.nan_to_num(_known_mean([ranks(probabilities(member, rule)) for member in members], stage.weights))
+    blended = average(members, stage.weights)
+    return decisions(blended, rule, stage) if decide else np.nan_to_num(probabilities(blended, rule))

@@ -1,0 +1,103 @@
+"""Worker processes that score a file each. One that hangs or dies is replaced, and costs only its file."""
+
+import contextlib
+import multiprocessing
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from kitlib.audio import AudioError
+from kitlib.errors import KitError
+from kitlib.inference.bundle import Scored
+
+MakeScorer = Callable[[], Callable[[Path, int], Scored]]
+Outcome = tuple[Path, Scored | str]  # the text is the cause of a failure
+
+
+def _serve(pipe: Connection, make_scorer: MakeScorer) -> None:
+    try:
+        score = make_scorer()
+    except KitError as error:
+        return pipe.send(error)
+    pipe.send(None)
+    with contextlib.suppress(EOFError):
+        while True:
+            file, members = pipe.recv()
+            try:
+                pipe.send(score(file, members))
+            except Exception as error:  # whatever one file does, the others are still to be scored
+                pipe.send(error.cause if isinstance(error, AudioError) else repr(error))
+    return None
+
+
+@dataclass
+class _Worker:
+    process: BaseProcess
+    pipe: Connection
+    ready: bool = False
+    file: Path | None = None
+    since: float = 0.0
+
+
+class Workers:
+    """`count` processes, each with its own scorer. A script that uses them needs `if __name__ == "__main__":`."""
+
+    def __init__(self, make_scorer: MakeScorer, count: int) -> None:
+        self.make_scorer, self.count = make_scorer, count
+        self._workers = [self._start() for _ in range(count)]
+
+    def _start(self) -> _Worker:
+        context = multiprocessing.get_context("spawn")  # a fork would inherit the notebook's threads and their locks
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self.make_scorer), daemon=True)
+        process.start()
+        theirs.close()
+        return _Worker(process, ours)
+
+    def offer(self, file: Path, members: int) -> bool:
+        """Give a file to an idle worker; False if there is none."""
+        for worker in self._workers:
+            if worker.ready and worker.file is None:
+                with contextlib.suppress(OSError):  # `collect` replaces a worker that died while idle
+                    worker.pipe.send((file, members))
+                    worker.file, worker.since = file, time.monotonic()
+                    return True
+        return False
+
+    def collect(self, wait_s: float, patience_s: float) -> list[Outcome]:
+        """What has ended, after waiting up to `wait_s` for something to. A file gets `patience_s` seconds."""
+        outcomes, spoken = list[Outcome](), wait([worker.pipe for worker in self._workers], wait_s)
+        for index, worker in enumerate(self._workers):
+            if worker.pipe in spoken:
+                try:
+                    message = worker.pipe.recv()
+                except (EOFError, OSError):
+                    message = f"its worker died (exit code {self._replace(index)})"
+                    if not worker.ready:
+                        raise KitError(f"The networks could not be loaded: {message}. Is memory short?") from None
+            elif worker.file and time.monotonic() - worker.since > patience_s:
+                self._replace(index)
+                message = f"no result after {patience_s:.0f} s"
+            else:
+                continue
+            if isinstance(message, KitError):
+                raise message
+            if worker.file:
+                outcomes.append((worker.file, message))
+            worker.ready, worker.file = True, None
+        return outcomes
+
+    def _replace(self, index: int) -> int | None:
+        process = self._workers[index].process
+        process.kill()
+        process.join(1)
+        self._workers[index] = self._start()
+        return process.exitcode
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+            worker.process.join(1)

@@ -1,0 +1,20 @@
+"""What all pictures share."""
+
+from typing import Any
+
+import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
+
+
+def canvas(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (10, 3.5), **options: Any
+) -> tuple[Figure, Any]:
+    """A figure of `size` inches and its axes, as from `plt.subplots`, that is shown only where it is asked for."""
+    figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", **options)
+    plt.close(figure)
+    return figure, axes
+
+
+def text(name: object) -> str:
+    """A user's name for something, safe from being read as a formula."""
+    return str(name).replace("$", r"\$")

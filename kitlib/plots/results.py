@@ -1,0 +1,57 @@
+"""Pictures of training, pseudo-labels and the search."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from kitlib.inference.blend import Blend
+from kitlib.inference.run import Run
+from kitlib.plots.canvas import canvas, text
+
+_MOST_CLASSES = 40
+
+
+def learning_curves(runs: Sequence[Run]) -> Figure:
+    """Losses, the macro AUC on held-out focal recordings, and the learning rate, by step."""
+    figure, (losses, aucs, rates) = canvas(1, 3, (11, 3.2))
+    for number, run in enumerate(runs):
+        if run.info["history"]:
+            history, style = run.history.astype(float).set_index("step"), {"color": f"C{number}", "marker": "."}
+            losses.plot(history["train_loss"], linestyle=":", **style)
+            losses.plot(history["validation_loss"], **style)
+            aucs.plot(history["validation_auc"], label=text(run.name), **style)
+            rates.plot(history["learning_rate"], **style)
+    losses.set(title="Loss: training (dotted) and held out", xlabel="step")
+    aucs.set(title="Macro AUC, held-out focal recordings", xlabel="step")
+    rates.set(title="Learning rate", xlabel="step")
+    if aucs.lines:
+        aucs.legend()
+    else:
+        figure.suptitle("Stopped before the first validation")
+    return figure
+
+
+def score_against_time(blend: Blend) -> Figure:
+    """The score of each prefix of a blend, against the minutes that it needs for the hidden test set."""
+    report, (figure, axes) = blend.report, canvas(size=(8, 3.5))
+    scores, minutes = report["tuning_scores"], report["minutes"]
+    axes.plot(minutes[: len(scores)], scores, "o-", drawstyle="steps-post")
+    for number, (member, *point) in enumerate(zip(blend.members, minutes, scores)):
+        axes.annotate("+ " * bool(number) + text(member.name), point, (4, 6), textcoords="offset points", fontsize=8)
+    axes.margins(0.2)
+    axes.set(
+        xlabel=f"projected CPU minutes (limit: {report['limit_minutes']:g})", ylabel=report["metric"], xlim=(0, None)
+    )
+    axes.set_title("Each prefix of the blend, on the files that it was tuned on" if scores else "No held-out files")
+    return figure
+
+
+def label_mass(mass: pd.DataFrame, names: pd.Series) -> Figure:
+    """`PseudoLabels.mass` for the classes that have most of it, under their `names`."""
+    top = mass.loc[mass.sum(axis=1).nlargest(_MOST_CLASSES).index[::-1]]
+    figure, axes = canvas(size=(9, 1.2 + 0.22 * len(top)))
+    top.rename(index=names.map(text), columns=text).plot.barh(stacked=True, ax=axes, width=0.8, colormap="tab20")
+    axes.set(title="Label mass by class and site (model-labelled)", xlabel="sum of soft labels", ylabel="")
+    axes.legend(title="site", loc="lower right", ncols=1 + len(top.columns) // 10)
+    return figure

@@ -1,0 +1,105 @@
+"""Drawing examples. A batch depends on the seed and the step alone, so resuming needs no stored random state."""
+
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from kitlib import audio
+from kitlib.errors import KitError, listing
+from kitlib.training.augment import Batch
+from kitlib.training.clips import Clip, ClipReader
+from kitlib.training.material import Material
+from kitlib.training.recipe import Recipe
+
+# The presence model may miss a call, and must not hide it.
+UNGUIDED_SHARE = 0.1
+_ATTEMPTS = 200
+
+
+class Examples:
+    def __init__(self, material: Material, recipe: Recipe, seed: int, reader: ClipReader) -> None:
+        self.material, self.recipe, self.seed, self.reader = material, recipe, seed, reader
+        self._pool_edges = np.cumsum(material.shares)
+        self._clip_edges = [np.cumsum(pool.chances) for pool in material.pools]
+
+    def batch(self, step: int, rank: int = 0, replicas: int = 1) -> Batch:
+        """One replica's part of the batch of a step."""
+        numbers = range(rank, self.recipe.batch_size, replicas)
+        return _collate([self._example(np.random.default_rng([self.seed, step, number])) for number in numbers])
+
+    def batches(self, first_step: int, threads: int, rank: int = 0, replicas: int = 1) -> Generator[Batch, None, None]:
+        """The batches from `first_step` on, read ahead by `threads` threads."""
+        with ThreadPoolExecutor(threads) as pool:
+            jobs = (pool.submit(self.batch, step, rank, replicas) for step in itertools.count(first_step))
+            ahead = deque(itertools.islice(jobs, threads + 1))
+            try:
+                while True:
+                    yield ahead.popleft().result()
+                    ahead.append(next(jobs))
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def validation_batches(self) -> Iterator[Batch]:
+        """The central excerpts of the held-out recordings, with nothing added."""
+        pool, size = self.material.validation, self.recipe.batch_size
+
+        def read(first: int) -> list[tuple]:
+            rows = zip(pool.clips[first : first + size], pool.targets[first:])
+            excerpts = [(self.reader.excerpt(clip, self.recipe.excerpt_s, 0.5), target) for clip, target in rows]
+            return [(audio.downmix(wave), target, 1.0, np.zeros(0)) for wave, target in excerpts if wave is not None]
+
+        yield from (_collate(examples) for examples in map(read, range(0, len(pool.clips), size)) if examples)
+
+    def _example(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, float, np.ndarray]:
+        for _ in range(_ATTEMPTS):
+            source = _draw(self._pool_edges, rng)
+            pool, row = self.material.pools[source], _draw(self._clip_edges[source], rng)
+            wave = self._loudest_crop(pool.clips[row], self.recipe.crops if source == 0 else 1, rng)
+            noise = self._noise(rng)
+            if wave is not None and noise is not None:
+                return wave, pool.targets[row], pool.weights[row], noise
+        causes = listing((f"{path} ({cause})" for path, cause in self.reader.unreadable.items()), 2)
+        raise KitError(f"Hardly any training or noise audio can be read: {causes}")
+
+    def _loudest_crop(self, clip: Clip, crops: int, rng: np.random.Generator) -> np.ndarray | None:
+        found = [self.reader.excerpt(clip, self.recipe.excerpt_s, self._position(clip, rng)) for _ in range(crops)]
+        readable = [crop for crop in found if crop is not None]
+        return (
+            self._downmix(max(readable, key=lambda crop: np.einsum("ij,ij->", crop, crop)), rng) if readable else None
+        )
+
+    def _position(self, clip: Clip, rng: np.random.Generator) -> float:
+        """Uniform, or centred on a stretch that is drawn by its probability of a bird."""
+        guide = self.material.guides.get(clip.path)
+        if guide is None or rng.random() < UNGUIDED_SHARE:
+            return rng.random()
+        start, end, _ = guide[_draw(np.cumsum(guide[:, 2] + 1e-6), rng)]
+        slack = max(1e-9, self.reader.duration(clip.path) - self.recipe.excerpt_s)
+        return float(np.clip((rng.uniform(start, end) - self.recipe.excerpt_s / 2) / slack, 0, 1))
+
+    def _noise(self, rng: np.random.Generator) -> np.ndarray | None:
+        own, sites = self.material.noise, self.material.site_noise
+        clips = sites if sites and (not own or rng.random() < self.recipe.site_noise) else own
+        if not clips:
+            return np.zeros(0, np.float32)
+        noise = self.reader.excerpt(clips[rng.integers(len(clips))], self.recipe.excerpt_s, rng.random())
+        return None if noise is None else self._downmix(noise, rng)
+
+    def _downmix(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if samples.shape[1] != 2 or not self.recipe.random_downmix:
+            return audio.downmix(samples)
+        left = rng.random()
+        return left * samples[:, 0] + (1 - left) * samples[:, 1]
+
+
+def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:
+    """An index, by cumulative chances."""
+    return int(edges.searchsorted(rng.random() * edges[-1]))
+
+
+def _collate(examples: list[tuple]) -> Batch:
+    return Batch(*(torch.from_numpy(np.array(part, np.float32)) for part in zip(*examples)))

@@ -1,0 +1,52 @@
+"""From a PyTorch model to the ONNX file and description that everything after training uses."""
+
+import copy
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kitlib.errors import KitError
+from kitlib.inference.network import Geometry, Network, NetworkSpec
+from kitlib.inference.probe import check_export
+from kitlib.models.model import Model
+from kitlib.storage import file_digest
+from kitlib.training.recipe import Recipe
+
+
+class _AfterTheMel(nn.Module):
+    """The part of a model that is its own. The spectrogram is shared among members, and pooling comes later."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, mel: Tensor, median: Tensor | None = None) -> tuple[Tensor, ...]:
+        return self.model.pooling.split(self.model.predictor(self.model.frontend.normalise(mel, median)[:, None]))
+
+
+def export(
+    model: Model, recipe: Recipe, classes: list[str], geometry: Geometry, clip: np.ndarray, folder: Path
+) -> NetworkSpec:
+    """Write model.onnx, and probe.npz: a `clip` of real audio with PyTorch's logits, which the export must give too."""
+    graph, path = _AfterTheMel(copy.deepcopy(model)).cpu().eval(), folder / "model.onnx"
+    with torch.no_grad():
+        mel = graph.model.frontend.mel(torch.from_numpy(clip)[None])
+        logits = graph(mel)[0][0]
+        example = mel[:, :, : max(geometry.shortest_input, 2 * geometry.stride)]  # another length than the probe's
+        with warnings.catch_warnings(action="ignore"):
+            try:
+                # The tracing exporter needs only the onnx package, and takes a fifth of the time.
+                torch.onnx.export(graph, (example, example[:, :, :1]), path, dynamo=False, opset_version=18,
+                                  input_names=["mel", "median"], dynamic_axes={"mel": {2: "frames"}})  # fmt: skip
+            except RuntimeError as error:
+                raise KitError(f"The model cannot be exported to ONNX: {error}") from error
+    features = recipe.features
+    margin_s = recipe.margins * (geometry.receptive_field / 2 + geometry.stride) * features.hop / features.rate
+    excerpt_s, sharpness = min(recipe.excerpt_s, recipe.context_s), model.pooling.stored_sharpness()
+    spec = NetworkSpec(classes, file_digest(path), features, geometry, recipe.context_s, margin_s, excerpt_s, sharpness)
+    np.savez(folder / "probe.npz", samples=clip, logits=logits.permute(2, 1, 0).flatten(0, 1).numpy())
+    check_export(Network(path, spec), folder / "probe.npz")
+    return spec

@@ -1,0 +1,33 @@
+"""Losses: logits and targets (batch, classes) to one value per example."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def bce(logits: Tensor, targets: Tensor) -> Tensor:
+    """Binary cross-entropy, averaged over classes."""
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(1)
+
+
+def focal(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy times the squared error. A square, unlike a fractional power, cannot give NaN."""
+    errors = (targets - logits.sigmoid()).square()
+    return (errors * F.binary_cross_entropy_with_logits(logits, targets, reduction="none")).mean(1)
+
+
+def softmax(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy over the classes and "no call", whose logit is 0 and whose target is what the others leave.
+
+    That anchor lets examples without a label count, and gives the logits' sigmoids a meaning.
+    """
+    total = targets.sum(1, keepdim=True)
+    shares = torch.cat([targets / total.clamp(min=1), (1 - total).clamp(min=0)], dim=1)
+    return F.cross_entropy(F.pad(logits, (0, 1)), shares, reduction="none")
+
+
+LOSSES: dict[str, Loss] = {"bce": bce, "focal": focal, "softmax": softmax}

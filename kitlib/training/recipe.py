@@ -1,0 +1,180 @@
+"""Recipes: every setting that decides what a run learns. docs/settings.md explains each."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+from kitlib.audio import RATE
+from kitlib.errors import KitError, check_choice
+from kitlib.inference.features import Features
+
+Share = Annotated[float, 0, 1]
+Amount = Annotated[float, 0, math.inf]
+Positive = Annotated[float, 1e-12, math.inf]
+Count = Annotated[int, 1, math.inf]
+Steps = Annotated[int, 0, math.inf]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are the Vanilla ConvNet's in Schlüter 2021."""
+
+    # Front end
+    n_fft: Annotated[int, 64, 16384] = 1486
+    hop: Count = 457
+    bands: Annotated[int, 8, 512] = 80
+    fmin: Amount = 27.5
+    fmax: Annotated[float, 1, RATE / 2] = 10_000.0
+    compression: Literal["power", "log"] = "power"
+    compression_a: Annotated[float, -10, 10] = 0.0
+    learn_compression: bool = True
+    median: Literal["on", "off", "offset"] = "on"
+    # Predictor and pooling
+    predictor: str = "vanilla"
+    pretrained: bool = False
+    dropout: Share = 0.5
+    dropout_samples: Count = 1
+    drop_path: Share = 0.0
+    pooling: Literal["lme", "max", "mean", "attention"] = "lme"
+    sharpness: Positive = 1.0
+    learn_sharpness: Literal["fixed", "learned", "per_species"] = "fixed"
+    context_s: Annotated[float, 1, 3600] = 600.0
+    margins: bool = True
+    # Examples
+    excerpt_s: Annotated[float, 1, 600] = 30.0
+    secondary_target: Share = 1.0
+    balance: Share = 0.0
+    crops: Count = 1
+    presence_guided: bool = False
+    soundscape_share: Share = 0.0
+    pseudo_share: Share = 0.0
+    n_folds: Annotated[int, 2, 100] = 10
+    # Augmentation
+    noise_mix: Share = 1.0
+    noise_only: Share = 0.0
+    noise_rescale: bool = False
+    site_noise: Share = 0.0
+    equal_levels: bool = False
+    random_downmix: bool = True
+    pitch_shift: Annotated[float, 0, 0.5] = 0.0
+    magnitude_warp: Share = 0.0
+    damping: Share = 0.0
+    mixup: Share = 0.0
+    time_mask: Share = 0.0
+    band_mask: Share = 0.0
+    # Optimisation
+    loss: Literal["bce", "focal", "softmax"] = "bce"
+    optimizer: Literal["adam", "adamw"] = "adam"
+    schedule: Literal["plateau", "cosine"] = "plateau"
+    steps: Steps = 1_000_000  # 0: as many as fit into max_minutes
+    batch_size: Count = 16
+    learning_rate: Positive = 1e-3
+    weight_decay: Amount = 0.0
+    pretrained_rate: Amount = 1.0
+    freeze_steps: Steps = 0
+    average_weights: Share = 0.0
+    validate_every: Count = 1000
+    validation_clips: Count = 6400
+    patience: Count = 10
+    # Geography
+    place: tuple[float, ...] = ()
+    radius_km: Amount = 0.0
+    distance_power: Amount = 0.0
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Recipe, include_extras=True).items():
+            object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
+        rules = {
+            "fmin must be below fmax": self.fmin < self.fmax,
+            "hop must not exceed n_fft": self.hop <= self.n_fft,
+            "soundscape_share and pseudo_share must add up to at most 1": self.soundscape_share + self.pseudo_share
+            <= 1,
+            "steps=0, sized by time, needs schedule='cosine'": self.steps or self.schedule == "cosine",
+            "radius_km and distance_power need a place": self.place or not (self.radius_km or self.distance_power),
+            "a place needs radius_km or distance_power": not self.place or self.radius_km or self.distance_power,
+            "magnitude_warp scales compression_a, which is 0": not self.magnitude_warp or self.compression_a,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise KitError(f"In this recipe, {rule}.")
+
+    @property
+    def features(self) -> Features:
+        return Features(self.n_fft, self.hop, self.bands, self.fmin, self.fmax)
+
+    def replace(self, **overrides: Any) -> "Recipe":
+        for name in overrides:
+            check_choice("setting", name, [field.name for field in dataclasses.fields(self)])
+        return dataclasses.replace(self, **overrides)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"place": list(self.place)}
+
+
+def _checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` in its one spelling, so that 5 and 5.0 are the same recipe."""
+    if get_origin(hint) is Literal:
+        if isinstance(value, bool) and "on" in get_args(hint):
+            return "on" if value else "off"  # papermill's YAML reads these words as booleans
+        check_choice(name, value, get_args(hint))
+    elif get_origin(hint) is Annotated:
+        kind, low, high = get_args(hint)
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)  # YAML reads 1e-3 as text
+        except (TypeError, ValueError):
+            number = math.nan
+        if not (low <= number <= high and math.isfinite(number) and kind(number) == number):
+            raise KitError(
+                f"{name} must be a{' whole' * (kind is int)} number from {low:g} to {high:g}, not {value!r}."
+            )
+        return kind(number)
+    elif get_origin(hint) is tuple:
+        if not (isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value)):
+            raise KitError(f"The setting {name} must be [latitude, longitude], not {value!r}.")
+        return tuple(map(float, value))
+    elif not isinstance(value, hint):
+        raise KitError(f"The setting {name} must be a {hint.__name__}, not {value!r}.")
+    return value
+
+
+_PANNS = Recipe(
+    n_fft=1024, hop=320, bands=64, fmin=50, compression="log", compression_a=5, median="off", pretrained=True
+)
+_B0 = Recipe(
+    n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
+    predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
+    compression="log", compression_a=5, learn_compression=False,
+    excerpt_s=5, context_s=5, margins=False, n_folds=5,
+    balance=0.5, equal_levels=True, noise_mix=0.8, mixup=0.5,
+    optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
+)  # fmt: skip
+_CPU = _B0.replace(
+    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, n_folds=10,
+    loss="softmax", balance=1, crops=3, secondary_target=0, site_noise=0.6, noise_only=0.05, soundscape_share=0.15,
+    steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
+)  # fmt: skip
+RECIPES = {
+    "vanilla": Recipe(),
+    "resnet": Recipe(predictor="resnet", fmax=15_000),
+    "cnn14": _PANNS.replace(predictor="cnn14", fmax=8000),
+    "resnet38": _PANNS.replace(predictor="resnet38", fmax=14_000),
+    "b0": _B0,
+    "cpu": _CPU,
+    "gpu": _CPU.replace(
+        predictor="tf_efficientnetv2_s.in21k", n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000, n_folds=5,
+        balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
+        steps=30_000, batch_size=64, learning_rate=1e-3, average_weights=0.999,
+        validate_every=1000, validation_clips=2000,
+    ),
+    "demo": _CPU.replace(
+        predictor="tiny", pretrained=False, bands=48, hop=640, dropout=0.1, loss="bce", crops=1, n_folds=3,
+        steps=400, learning_rate=5e-3, validate_every=50,
+    ),
+}  # fmt: skip
+
+
+def get_recipe(name: str, **overrides: Any) -> Recipe:
+    """A named recipe, with some settings changed."""
+    check_choice("recipe", name, RECIPES)
+    return RECIPES[name].replace(**overrides)

@@ -1,0 +1,83 @@
+"""Several GPUs or machines, on torch.distributed: started from a notebook, or by torchrun."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import cloudpickle
+import torch
+from torch import distributed
+
+from kitlib.cores import usable_cores
+from kitlib.errors import KitError
+
+Result = TypeVar("Result")
+
+
+class Replica(NamedTuple):
+    """This process among those that train one model. Rank 0 keeps the clock and writes the files."""
+
+    rank: int
+    count: int
+    device: torch.device
+
+    def agree(self, value: Result) -> Result:
+        """Rank 0's value, on every replica."""
+        values = [value]
+        if self.count > 1:
+            distributed.broadcast_object_list(values, 0)
+        return values[0]
+
+
+def run_replicas(work: Callable[[Replica], Result], processes: int) -> Result:
+    """Call `work` in each replica, and return this process's result. Under torchrun, its replicas are the ones."""
+    if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        if not distributed.is_initialized():  # it stays up: torchrun's store cannot start a second group
+            distributed.init_process_group(_backend())
+        return work(Replica(rank, count, _device(local_rank)))
+    if processes == 1:
+        return work(Replica(0, 1, _device(0)))
+    if processes < 1 or (torch.cuda.is_available() and processes > torch.cuda.device_count()):
+        raise KitError(f"processes={processes} does not fit this machine's {torch.cuda.device_count()} GPUs.")
+    with tempfile.TemporaryDirectory() as folder:
+        # cloudpickle carries along what was defined in a notebook's cells.
+        arguments = (cloudpickle.dumps(work), processes, f"file://{folder}/store")
+        others = torch.multiprocessing.spawn(_follow, arguments, processes - 1, join=False)
+        try:
+            return _join(work, 0, *arguments[1:])
+        finally:
+            for process in others.processes:
+                process.join(10)
+                process.kill()
+
+
+def _follow(index: int, work: bytes, count: int, address: str) -> None:
+    _join(cloudpickle.loads(work), index + 1, count, address)
+
+
+def _join(work: Callable[[Replica], Result], rank: int, count: int, address: str) -> Result:
+    threads, device = torch.get_num_threads(), _device(rank)
+    torch.set_num_threads(max(1, usable_cores() // count))
+    distributed.init_process_group(_backend(), address, rank=rank, world_size=count)
+    try:
+        return work(Replica(rank, count, device))
+    finally:
+        distributed.destroy_process_group()
+        torch.set_num_threads(threads)
+
+
+def _backend() -> str:
+    return "nccl" if torch.cuda.is_available() else "gloo"
+
+
+def _device(index: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    try:
+        torch.cuda.set_device(index)
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:  # a P100 counts as available, and fails at its first operation
+        raise KitError(f"torch {torch.__version__} cannot use this GPU. On Kaggle, choose the T4. ({error})") from error
+    return torch.device("cuda", index)

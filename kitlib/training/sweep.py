@@ -1,0 +1,42 @@
+"""A sweep: the training notebook, once for each variation."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import papermill
+
+from kitlib.errors import KitError
+from kitlib.inference.run import Run
+from kitlib.storage import StrPath, plain_name
+from kitlib.training.recipe import get_recipe
+
+
+def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir: Path, **shared: Any) -> pd.DataFrame:
+    """Train a run per variation through papermill, and keep the executed notebooks in `work_dir/sweep`.
+
+    A variation is a run's name with parameters of the notebook, recipe settings, or both. A finished run is not
+    trained again, and a failure costs only its own run: all failures are raised at the end.
+    """
+    defaults, jobs = papermill.inspect_notebook(notebook), {}
+    for name, variation in variations.items():  # all are checked before the first starts
+        parameters = shared | {key: value for key, value in variation.items() if key in defaults}
+        settings = {key: value for key, value in variation.items() if key not in defaults}
+        overrides = shared.get("overrides", {}) | variation.get("overrides", {}) | settings
+        get_recipe(parameters["recipe"], **overrides)
+        jobs[plain_name(name, "run")] = parameters | {"name": name, "overrides": overrides, "work_dir": str(work_dir)}
+    (work_dir / "sweep").mkdir(parents=True, exist_ok=True)
+    failures = []
+    for name, parameters in jobs.items():
+        print(f"Run {name}", flush=True)
+        try:
+            papermill.execute_notebook(notebook, work_dir / "sweep" / f"{name}.ipynb", parameters, progress_bar=False)
+        except (papermill.PapermillExecutionError, RuntimeError) as error:  # the latter if the kernel died
+            failures.append(f"{name}: {getattr(error, 'evalue', error)}")
+    if failures:
+        raise KitError(
+            "\n- ".join([f"{len(failures)} of {len(jobs)} runs failed; see {work_dir / 'sweep'}.", *failures])
+        )
+    infos = {name: Run.open(work_dir / "runs" / name).info for name in jobs}
+    return pd.DataFrame.from_dict(infos, orient="index")[["state", "fold", "seed", "steps", "train_seconds"]]

@@ -1,0 +1,242 @@
+"""Training a run: its identity, its folder, its time limit and its export."""
+
+import functools
+import inspect
+import math
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kitlib import audio
+from kitlib.competition.folds import Fold
+from kitlib.competition.reader import Competition
+from kitlib.errors import KitError, listing
+from kitlib.inference.network import Geometry
+from kitlib.inference.run import Run, runs_in
+from kitlib.models.geometry import measure_geometry
+from kitlib.models.model import Model
+from kitlib.storage import (
+    StrPath,
+    atomic_folder,
+    file_digest,
+    fingerprint,
+    recover,
+    refuse_inside,
+    write_document,
+    write_manifest,
+)
+from kitlib.training.build import MakePredictor, build_model
+from kitlib.training.clips import ClipReader
+from kitlib.training.examples import Examples
+from kitlib.training.export import export
+from kitlib.training.loop import Augmentation, Trainer
+from kitlib.training.losses import LOSSES, Loss
+from kitlib.training.material import Material, gather
+from kitlib.training.progress import checkpoint_step, save_tensors
+from kitlib.training.recipe import Recipe, get_recipe
+from kitlib.training.replicas import Replica, run_replicas
+from kitlib.training.weights import load_checkpoint, load_earlier_run
+
+DEFAULT_MINUTES = 10  # for a recipe that is sized by time
+CHECKPOINT = "checkpoint.safetensors"
+
+
+@dataclass(frozen=True)
+class _Job:
+    folder: Path
+    recipe: Recipe
+    material: Material
+    info: dict[str, Any]
+    weights: Path | None
+    deadline: float
+    predictor: MakePredictor | None
+    loss: Loss | None
+    augmentation: Augmentation | None
+
+
+def train(
+    competition: Competition,
+    recipe: str | Recipe,
+    folder: StrPath,
+    *,
+    fold: Fold = 0,
+    seed: int = 0,
+    noise_dir: StrPath | None = None,
+    max_minutes: float | None = None,
+    started: float | None = None,
+    weights: StrPath | None = None,
+    pseudo_labels: StrPath | None = None,
+    strong_labels: StrPath | None = None,
+    resume_from: Sequence[StrPath] = (),
+    processes: int = 1,
+    predictor: MakePredictor | None = None,
+    loss: Loss | None = None,
+    augmentation: Augmentation | None = None,
+) -> Run:
+    """Train and export a run in `folder`. The same finished run is skipped, an unfinished one resumed, another refused.
+
+    Parameters
+    ----------
+    fold : the fold to hold out, or "all" for a final refit.
+    max_minutes : for all of the call, counted from `started` (by `time.monotonic`) or from now.
+    weights : an earlier run's folder or a checkpoint file to start from.
+    pseudo_labels, strong_labels : what 04_pseudo_label and 02_presence left, for recipes that ask for them.
+    resume_from : folders that may hold an earlier part of this run, under the same name.
+    processes : replicas on this machine, one per GPU.
+    predictor : `(bands, outputs)` to a module from (batch, 1, bands, frames) to (batch, outputs, rows, steps).
+    loss : `(logits, targets)` to a value per example.
+    augmentation : `(waves, targets)` to new ones, after the recipe's own.
+    """
+    started, folder = started or time.monotonic(), Path(folder).expanduser().absolute()
+    recipe = get_recipe(recipe) if isinstance(recipe, str) else recipe
+    fold = int(fold) if str(fold).isdigit() else fold
+    if fold != "all" and fold not in range(recipe.n_folds):
+        raise KitError(f"fold must be 0 to {recipe.n_folds - 1}, or 'all', not {fold!r}.")
+    if not isinstance(seed, int) or seed < 0:
+        raise KitError(f"seed must be a whole number from 0, not {seed!r}.")
+    if max_minutes is not None and not (isinstance(max_minutes, int | float) and max_minutes > 0):
+        raise KitError(f"max_minutes must be a positive number or None, not {max_minutes!r}.")
+    for data_dir in filter(None, [competition.folder, noise_dir]):
+        refuse_inside(folder, data_dir)
+    start = Path(weights).expanduser() if weights else None
+    if start and not start.exists():
+        raise KitError(f"The weights {start} do not exist.")
+    ancestor = Run.open(start) if start and start.is_dir() else None
+
+    inherited = ancestor.seen if ancestor else frozenset[str]()
+    material = gather(competition, recipe, fold, noise_dir, pseudo_labels, strong_labels, inherited)
+    own_code = {"predictor": predictor, "loss": loss, "augmentation": augmentation}
+    settings = {
+        "recipe": recipe.to_json(),
+        "seed": seed,
+        "custom": {name: _describe(code) for name, code in own_code.items() if code},
+    }
+    identity = settings | {"fold": fold, "data": material.fingerprint()}
+    identity["weights"] = start and file_digest(start / "model.safetensors" if ancestor else start)
+    # What the folds of one member share.
+    family = [settings, competition.classes, bool(material.noise), bool(start)]
+    info = identity | {"identity": fingerprint(identity), "family": fingerprint(family), "classes": competition.classes}
+    if recipe.noise_mix and not material.noise and not material.site_noise:
+        print("No noise is mixed in: there is no noise_dir, and the recipe uses no labelled no-call windows.")
+
+    minutes = max_minutes or (math.inf if recipe.steps else DEFAULT_MINUTES)
+    job = _Job(folder, recipe, material, info, start, started + 60 * minutes, predictor, loss, augmentation)
+    return run_replicas(functools.partial(_train_replica, job, resume_from), processes)
+
+
+def _describe(code: Callable) -> str:
+    """A digest of a user's function or class, so that editing it makes another run."""
+    try:
+        return fingerprint(inspect.getsource(code))
+    except (OSError, TypeError):
+        return getattr(code, "__qualname__", type(code).__qualname__)
+
+
+def _claim_folder(job: _Job, resume_from: Sequence[StrPath]) -> None:
+    """Leave the furthest copy of this run in its folder, or a new one."""
+    recover(job.folder)
+    here = [Run.open(job.folder)] if (job.folder / "run.json").exists() else []
+    copies = here + [run for root in resume_from for run in runs_in(Path(root)) if run.name == job.folder.name]
+    for run in copies:
+        if run.info["identity"] != job.info["identity"]:
+            ours, theirs = job.info | job.info["recipe"], run.info | run.info["recipe"]
+            keys = [*job.info["recipe"], "fold", "seed", "custom", "weights"]
+            changes = [f"{key} {theirs.get(key)!r} -> {ours[key]!r}" for key in keys if theirs.get(key) != ours[key]]
+            cause = listing(changes) if changes else "its recordings, labels or noise differ"
+            raise KitError(f"{run.folder} is a different run ({cause}). Choose another name, or delete that folder.")
+    best = max(
+        copies, key=lambda r: (r.info["state"] == "finished", checkpoint_step(r.folder / CHECKPOINT)), default=None
+    )
+    if best not in here:
+        with atomic_folder(job.folder, "run") as scratch:
+            if best:
+                for path in filter(Path.is_file, best.folder.glob("[!.]*")):
+                    shutil.copyfile(path, scratch / path.name)
+            else:
+                write_manifest(scratch, "run", job.info | {"state": "training", "steps": 0})
+
+
+def _train_replica(job: _Job, resume_from: Sequence[StrPath], replica: Replica) -> Run:
+    recipe, material, leader = job.recipe, job.material, replica.rank == 0
+    if recipe.batch_size % replica.count:
+        raise KitError(f"batch_size={recipe.batch_size} cannot be shared evenly among {replica.count} processes.")
+    is_new = not job.folder.exists()
+    if leader:
+        _claim_folder(job, resume_from)
+    if replica.agree(leader and Run.open(job.folder).info["state"] == "finished"):
+        return Run.open(job.folder)
+    if replica.agree((job.folder / CHECKPOINT).exists()) != (job.folder / CHECKPOINT).exists():
+        raise KitError(f"To resume, every machine must see {job.folder}. Put it on a shared disk, or copy it.")
+    try:
+        paths = [clip.path for clip in material.training_clips + material.validation.clips]
+        reader = ClipReader(paths, scan_s=min(60, (job.deadline - time.monotonic()) / 30))
+        examples = Examples(material, recipe, job.info["seed"], reader)
+        model = _starting_model(job)
+        geometry = measure_geometry(model.predictor, recipe.bands)
+        clip = _probe_clip(examples, geometry)
+        trainer = Trainer(
+            model, examples, job.loss or LOSSES[recipe.loss], job.augmentation, job.folder / CHECKPOINT, replica
+        )
+        # A trial shows now that the model can be exported, and how much time to keep for it.
+        began = time.monotonic()
+        with tempfile.TemporaryDirectory() as trial:
+            export(model, recipe, material.classes, geometry, clip, Path(trial))
+        trainer.fit(job.deadline - 1.5 * (time.monotonic() - began) - 3)
+    finally:
+        if leader and is_new and not (job.folder / CHECKPOINT).exists():
+            shutil.rmtree(job.folder)  # nothing was learnt, so the name stays free
+    if leader:
+        _store(job, trainer, geometry, clip)
+    return Run(job.folder, replica.agree(Run.open(job.folder).info if leader else {}))
+
+
+def _starting_model(job: _Job) -> Model:
+    torch.manual_seed(job.info["seed"])
+    resuming, classes = (job.folder / CHECKPOINT).exists(), job.material.classes
+    model = build_model(job.recipe, len(classes), False if resuming or job.weights else None, job.predictor)
+    if job.weights and not resuming:
+        if job.weights.is_dir():
+            load_earlier_run(model, classes, job.weights / "model.safetensors", Run.open(job.weights).spec.classes)
+        else:
+            load_checkpoint(model, "" if job.predictor else job.recipe.predictor, job.weights)
+    return model
+
+
+def _probe_clip(examples: Examples, geometry: Geometry) -> np.ndarray:
+    """A few seconds of a training recording."""
+    recipe = examples.recipe
+    shortest = recipe.n_fft + (geometry.shortest_input - 1) * recipe.hop
+    if min(recipe.excerpt_s, recipe.context_s) * audio.RATE < shortest + recipe.hop:
+        raise KitError(f"This predictor needs excerpt_s and context_s above {shortest / audio.RATE:.2f}.")
+    return audio.loop(examples.batch(0).waves[0].numpy(), shortest + 3 * audio.RATE)
+
+
+def _store(job: _Job, trainer: Trainer, geometry: Geometry, clip: np.ndarray) -> None:
+    progress, finished = trainer.progress, trainer.progress.done >= 1
+    with atomic_folder(job.folder, "run") as scratch:
+        spec = export(trainer.result, job.recipe, job.material.classes, geometry, clip, scratch)
+        save_tensors(scratch / "model.safetensors", trainer.result.state_dict())
+        write_document(scratch / "seen.json", {"recordings": sorted(job.material.seen)})
+        unreadable = {
+            "/".join(Path(path).parts[-2:]): cause for path, cause in trainer.examples.reader.unreadable.items()
+        }
+        results = {
+            "state": "finished" if finished else "stopped",
+            "steps": progress.step,
+            "train_seconds": progress.seconds,
+            "examples_per_second": progress.step * job.recipe.batch_size / progress.seconds,
+            "waiting_share": progress.waited / progress.seconds,
+            "unreadable": unreadable,
+            "history": progress.history,
+            "network": spec.to_json(),
+        }
+        write_manifest(scratch, "run", job.info | results)
+    if finished:
+        (job.folder / CHECKPOINT).unlink()
