@@ -5,6 +5,9 @@ import pytest
 
 import kitlib
 from kitlib.competition.demo import make_demo
+from kitlib.ensemble.heldout import hold_out
+from kitlib.ensemble.search import search
+from kitlib.inference.bundle import pack
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +22,17 @@ def real_data():
 def demo(tmp_path_factory):
     """The synthetic competition. Shared: tests must not change it."""
     return kitlib.read_competition(make_demo(tmp_path_factory.mktemp("data") / "demo"))
+
+
+@pytest.fixture(scope="session")
+def trained(demo, tmp_path_factory):
+    """A work folder with the runs "first" and "second" (fold 0), blend.json and bundle/. Shared: copy to change."""
+    work = tmp_path_factory.mktemp("trained")
+    runs = [
+        kitlib.train(demo, kitlib.get_recipe("demo", steps=80, **overrides), work / "runs" / name)
+        for name, overrides in {"first": {}, "second": {"pooling": "attention", "hop": 800}}.items()
+    ]
+    blend = search(hold_out(demo, runs, work))
+    blend.save(work / "blend.json")
+    pack(blend, runs, work / "bundle")
+    return work
