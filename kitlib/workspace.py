@@ -1,12 +1,17 @@
 """Where a notebook's data and results are, on Kaggle and elsewhere."""
 
+import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
+from kitlib.kaggle import mounts
 from kitlib.storage import StrPath, refuse_inside
+
+SESSION_MINUTES = 11.5 * 60  # Kaggle ends a session at 12 hours
 
 
 def open_workspace(
@@ -14,37 +19,70 @@ def open_workspace(
 ) -> tuple[Competition, Path]:
     """The competition and the work folder that a notebook's parameters name.
 
-    An empty `data_dir` means the generated demo, and an empty `work_dir` means `./work`.
+    Left empty, they are the attached competition and /kaggle/working on Kaggle, and elsewhere the generated demo
+    and `./work`.
     """
-    work = Path(work_dir or "work").expanduser().absolute()
-    competition = read_competition(data_dir or make_demo(work / "demo-data"), **(edition or {}))
+    work = _work_folder(work_dir)
+    competition = read_competition(_data_folder(data_dir, work), **(edition or {}))
     refuse_inside(work, competition.folder)
     work.mkdir(parents=True, exist_ok=True)
     return competition, work
 
 
+def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Path]:
+    """The bundle and the competition folder of the offline run: the attached ones on Kaggle, unless they are named."""
+    work, bundle = _work_folder(""), input_path(bundle_dir)
+    if not bundle and mounts.attached():
+        places = [place for folder in mounts.attached() for place in (folder, folder / "bundle")]
+        bundles = [place for place in places if (place / "bundle.json").exists()]
+        bundle = mounts.only(bundles, "bundle", "07_package makes one, and bundle_dir chooses among several.")
+    return bundle or work / "bundle", _data_folder(data_dir, work)
+
+
+def _work_folder(work_dir: StrPath) -> Path:
+    return Path(work_dir or (mounts.root() / "working" if mounts.attached() else "work")).expanduser().absolute()
+
+
+def _data_folder(data_dir: StrPath, work: Path) -> Path:
+    if not data_dir and mounts.attached():
+        return mounts.only(mounts.competitions(), "competition", "Attach one, or set data_dir to its slug.")
+    return input_path(data_dir) or make_demo(work / "demo-data")
+
+
 def run_folders(run_dirs: Sequence[StrPath], work: Path) -> list[Path]:
-    """Where to look for runs: `run_dirs`, or by default the work folder."""
-    return [
-        Path(folder).expanduser() for folder in ([run_dirs] if isinstance(run_dirs, str) else run_dirs) if folder
-    ] or [work]
+    """Where to look for runs: `run_dirs`, or by default the work folder and all that is attached."""
+    named = [path for value in ([run_dirs] if isinstance(run_dirs, str) else run_dirs) if (path := input_path(value))]
+    return named or [work, *sorted(set(mounts.attached()) - set(mounts.competitions()))]
 
 
 def earlier_result(name: str, work: Path) -> Path:
-    """Where another notebook left `name`, such as "blend.json"."""
-    return work / name
+    """Where another notebook left `name`, such as "blend.json": in the work folder, or else in an attached input."""
+    found = [folder / name for folder in mounts.attached() if (folder / name).exists()]
+    return mounts.only(found, name, "Detach the others.") if found and not (work / name).exists() else work / name
 
 
 def input_path(value: StrPath) -> Path | None:
-    """The file or folder that a parameter such as `noise_dir` names; None if it is empty."""
-    return Path(value).expanduser() if value else None
+    """The file or folder that a parameter such as `noise_dir` names; None if it is empty.
+
+    On Kaggle it may be an attached input: `owner/slug`, or `owner/slug/path/below`.
+    """
+    if not value:
+        return None
+    path = Path(value).expanduser()
+    return path if path.is_absolute() or path.exists() or not mounts.attached() else mounts.resolve(str(value))
 
 
 def training_minutes(max_minutes: float | None, sized_by_time: bool) -> float | None:
-    """The time limit to train under."""
-    return max_minutes
+    """The time limit to train under: on Kaggle, no more than is left of the session."""
+    if not mounts.attached() or isinstance(max_minutes, str) or (max_minutes is None and sized_by_time):
+        return max_minutes
+    # The set-up cell notes the start, so that the runs of a sweep share one session.
+    spent = (time.time() - float(os.environ.get("KITLIB_SESSION_START", time.time()))) / 60
+    left = max(1.0, SESSION_MINUTES - spent)
+    return left if max_minutes is None else min(max_minutes, left)
 
 
 def templates() -> Path:
-    """The folder that holds the kit's notebooks/, datasets/ and submission/."""
-    return Path(__file__).parents[1]
+    """The folder that holds the kit's notebooks/, datasets/ and submission/: in the package, or else the checkout."""
+    packaged = Path(__file__).parent / "templates"
+    return packaged if packaged.is_dir() else Path(__file__).parents[1]

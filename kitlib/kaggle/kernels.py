@@ -1,0 +1,99 @@
+"""Folders for `kaggle kernels push`, checked against Kaggle's limits, and the commands that send them."""
+
+import json
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kitlib import workspace
+from kitlib.errors import KitError
+from kitlib.inference.bundle import Bundle
+from kitlib.kaggle import datasets
+from kitlib.kaggle.datasets import Dataset, check_slug
+from kitlib.kaggle.notebooks import read_notebook
+from kitlib.storage import StrPath, atomic_file
+
+SOURCE_LIMIT = 1_000_000  # bytes
+INFERENCE = Path("submission", "inference.ipynb")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A folder to push, with the datasets to upload first. `competition` is set if it is a submission."""
+
+    folder: Path
+    id: str
+    datasets: list[Dataset]
+    competition: str = ""
+
+    def next_step(self, version: object = "VERSION") -> str:
+        if not self.competition:
+            return f"# To use its results, stage the next notebook with --after {self.id}, or download them:\n" + (
+                shlex.join(["kaggle", "kernels", "output", self.id, "-p", f"work/{self.folder.name}"])
+            )
+        options = ["-k", self.id, "-v", str(version), "-f", "submission.csv", "-m", "kitlib"]
+        return "# Once it is complete, this enters the competition, and uses one of the day's submissions:\n" + (
+            shlex.join(["kaggle", "competitions", "submit", self.competition, *options])
+        )
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                "# Nothing has been sent. For a dataset that exists already, put `version -m update` for `create`.",
+                *(f"kaggle datasets create -r zip -p {_shown(dataset.folder)}" for dataset in self.datasets),
+                "# Once `kaggle datasets status OWNER/SLUG` says ready for each:",
+                f"kaggle kernels push -p {_shown(self.folder)}",
+                "",
+                self.next_step(),
+            ]
+        )
+
+
+def _shown(folder: Path) -> str:
+    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+
+
+def find_project(otherwise: Path) -> Path:
+    """The checkout or `kitlib init` folder that the working directory is in."""
+    return next((folder for folder in (Path.cwd(), *Path.cwd().parents) if (folder / INFERENCE).exists()), otherwise)
+
+
+def describe(code_file: Path, user: str, slug: str, gpu: bool, internet: bool, fields: dict[str, Any]) -> str:
+    """Check a notebook against what the server refuses, write its kernel-metadata.json, and return its id."""
+    notebook = read_notebook(code_file)
+    if (size := len(json.dumps(notebook))) >= SOURCE_LIMIT:
+        raise KitError(f"{code_file} has {size:,} bytes without outputs; Kaggle takes fewer than {SOURCE_LIMIT:,}.")
+    if not notebook.metadata.get("kernelspec", {}).get("name"):
+        raise KitError(f"{code_file} has no kernelspec, so Kaggle cannot run it. Save it once from Jupyter.")
+    # The CLI turns the internet on unless told otherwise, and an id_no would win over the id.
+    metadata = {"id": f"{user}/{check_slug(slug)}", "title": slug, "code_file": code_file.name, "language": "python"}
+    switches = {"is_private": True, "enable_gpu": gpu, "enable_tpu": False, "enable_internet": internet}
+    decided = metadata | {"kernel_type": "notebook"} | switches | ({"machine_shape": "NvidiaTeslaT4"} if gpu else {})
+    others = {key: value for key, value in fields.items() if key not in {*decided, "id_no", "machine_shape"}}
+    with atomic_file(code_file.with_name("kernel-metadata.json")) as scratch:
+        scratch.write_text(json.dumps(decided | others, indent=2) + "\n")
+    return metadata["id"]
+
+
+def stage_submission(bundle_dir: StrPath, user: str, work: Path) -> Kernel:
+    """Fill datasets/ and submission/ of the project that we are in, or else of `work`. Sends nothing."""
+    project, bundle_dir = find_project(work), Path(bundle_dir).expanduser()
+    competition = Bundle.open(bundle_dir).blend.edition.slug
+    if not competition:
+        raise KitError(f'{bundle_dir} was made for no competition. Name one: edition={{"slug": ...}} in 05_ensemble.')
+    own = [datasets.bundle(project, user, bundle_dir), *datasets.runtime(project, user)]
+    code_file, stored = project / INFERENCE, project / INFERENCE.with_name("kernel-metadata.json")
+    if not code_file.exists():
+        code_file.parent.mkdir(exist_ok=True)
+        shutil.copyfile(workspace.templates() / INFERENCE, code_file)
+    try:  # what the user added stays, such as a pinned image
+        fields = dict(json.loads(stored.read_bytes())) if stored.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise KitError(f"{stored} is damaged: {error}. Mend or delete it.") from error
+    slugs = tuple(f"/{dataset.folder.name}" for dataset in own)
+    added = [source for source in fields.get("dataset_sources", []) if not source.endswith(slugs)]
+    fields |= {"dataset_sources": [dataset.id for dataset in own] + added, "competition_sources": [competition]}
+    kernel_id = describe(code_file, user, "kitlib-submission", gpu=False, internet=False, fields=fields)
+    return Kernel(code_file.parent, kernel_id, own, competition)
