@@ -99,7 +99,9 @@ def recognise(folder: Path, sample: pd.DataFrame | None) -> Edition | None:
         return EDITIONS[2021]
     if columns == ["target"] or has("scored_birds.json"):
         return EDITIONS[2022]
-    if has("train_metadata.csv") or (columns and year in (2023, 2024)):
+    if has("train_metadata.csv") or (
+        len(columns) in (264, 182) and year < 2025 and not has("train.csv", "taxonomy.csv")
+    ):
         return EDITIONS[2024 if year == 2024 or has("unlabeled_soundscapes") or len(columns) == 182 else 2023]
     if not columns and not has("train.csv", "taxonomy.csv"):
         return None

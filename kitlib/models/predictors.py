@@ -89,8 +89,13 @@ class _Backbone(nn.Module):
         return self.network.forward_features(image)  # type: ignore[operator]
 
 
-def timm_backbone(name: str, outputs: int, bands: int, pretrained: bool, dropout: float, drop_path: float) -> Predictor:
-    """Any convolutional timm model, with a 1x1 classifier in place of its own."""
+def timm_backbone(
+    name: str, outputs: int, bands: int, pretrained: bool, dropout: float, drop_path: float, stages: int
+) -> Predictor:
+    """Any convolutional timm model, with a 1x1 classifier in place of its own.
+
+    Unless `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
+    """
     # TensorFlow's padding depends on the input's length, and would move the time stamps with it.
     options = ({"pad_type": ""} if name.startswith("tf_") else {}) | (
         {"drop_path_rate": drop_path} if drop_path else {}
@@ -100,6 +105,11 @@ def timm_backbone(name: str, outputs: int, bands: int, pretrained: bool, dropout
     except Exception as error:  # the hub's errors share no other base
         hint = " Give `weights` a local file, or set pretrained=False for a random start." * pretrained
         raise KitError(f"The {'pretrained ' * pretrained}timm model {name!r} cannot be had: {error}.{hint}") from error
+    if stages:
+        try:
+            body.network.prune_intermediate_layers([stages - 1], prune_norm=True)  # type: ignore[operator]
+        except (AttributeError, AssertionError) as error:
+            raise KitError(f"{name!r} cannot be cut after {stages} stages: {error}. Set stages=0.") from error
     try:
         with torch.no_grad():
             short, long = (body.eval()(torch.zeros(1, 1, bands, frames)).shape for frames in (64, 128))

@@ -75,7 +75,9 @@ def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> predicto
         predictor = make(outputs, recipe.dropout)
     else:
         check_choice("predictor", name.split(".")[0], [*PREDICTORS, *timm.list_models()])
-        predictor = predictors.timm_backbone(name, outputs, recipe.bands, pretrained, recipe.dropout, recipe.drop_path)
+        predictor = predictors.timm_backbone(
+            name, outputs, recipe.bands, pretrained, recipe.dropout, recipe.drop_path, recipe.stages
+        )
     if name not in PREDICTORS or name == "tiny":  # the paper's networks keep PyTorch's initialisation
         nn.init.constant_(predictor.classifier.bias, -math.log(outputs))  # type: ignore[arg-type]
     predictor.dropout_samples = recipe.dropout_samples

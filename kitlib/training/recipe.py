@@ -33,6 +33,7 @@ class Recipe:
     # Predictor and pooling
     predictor: str = "vanilla"
     pretrained: bool = False
+    stages: Steps = 0
     dropout: Share = 0.5
     dropout_samples: Count = 1
     drop_path: Share = 0.0
@@ -150,7 +151,7 @@ _B0 = Recipe(
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
 )  # fmt: skip
 _CPU = _B0.replace(
-    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, n_folds=10,
+    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, n_folds=10,
     loss="softmax", balance=1, crops=3, secondary_target=0, site_noise=0.6, noise_only=0.05, soundscape_share=0.15,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
@@ -162,13 +163,13 @@ RECIPES = {
     "b0": _B0,
     "cpu": _CPU,
     "gpu": _CPU.replace(
-        predictor="tf_efficientnetv2_s.in21k", n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000, n_folds=5,
+        predictor="tf_efficientnetv2_s.in21k", stages=0, n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000, n_folds=5,
         balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
         steps=30_000, batch_size=64, learning_rate=1e-3, average_weights=0.999,
         validate_every=1000, validation_clips=2000,
     ),
     "demo": _CPU.replace(
-        predictor="tiny", pretrained=False, bands=48, hop=640, dropout=0.1, loss="bce", crops=1, n_folds=3,
+        predictor="tiny", pretrained=False, stages=0, bands=48, dropout=0.1, loss="bce", crops=1, n_folds=3,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
 }  # fmt: skip
