@@ -14,7 +14,7 @@ from kitlib.kaggle.kernels import Kernel
 
 POLL_S, PATIENCE_S = 5.0, 3600.0
 _VERSION = "current_version_number"
-_TROUBLE = re.compile(r"Upload unsuccessful|are not valid \w+ sources|does not resolve to the specified id")
+_TROUBLE = re.compile(r"are not valid \w+ sources|does not resolve to the specified id")
 
 
 def publish(kernel: Kernel) -> None:

@@ -1,0 +1,82 @@
+"""The two shell commands: `kitlib init` and `kitlib stage`."""
+
+import argparse
+import ast
+import contextlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from kitlib.errors import KitError
+from kitlib.kaggle.notebooks import defaults, read_notebook
+from kitlib.kaggle.publish import publish
+from kitlib.kaggle.stage import stage
+from kitlib.workspace import templates
+
+_TEMPLATES = ("notebooks/*.ipynb", "datasets/*/dataset-metadata.json", "submission/*.ipynb", "submission/*.json")
+
+
+def init(folder: Path) -> None:
+    """Lay out a workspace. Files that are there already stay as they are."""
+    for source in (path for pattern in _TEMPLATES for path in sorted(templates().glob(pattern))):
+        target = folder / source.relative_to(templates())
+        if os.path.lexists(target):
+            print(f"kept  {target}")
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+            print(f"wrote {target}")
+
+
+def parse_value(text: str, default: object) -> Any:
+    """A Python or JSON value, unless the parameter is text: a run may be named 007."""
+    for parse in () if isinstance(default, str) else (ast.literal_eval, json.loads):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return parse(text)
+    return [text] if isinstance(default, list) else text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kitlib", description="A Kaggle-notebook-first kit for BirdCLEF.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser("init", help="lay out notebooks/, datasets/ and submission/").add_argument
+    add("folder", type=Path)
+    add = commands.add_parser("stage", help="make a folder for `kaggle kernels push`").add_argument
+    add("notebook", type=Path)
+    add("-p", dest="parameters", nargs=2, metavar=("NAME", "VALUE"), action="append", default=[], help="a parameter")
+    add("--user", default=os.environ.get("KAGGLE_USERNAME"), help="your Kaggle name (default: $KAGGLE_USERNAME)")
+    add("--slug", default="", help="the kernel's name (default: made from the parameters)")
+    add("--after", metavar="OWNER/SLUG", action="append", default=[], help="attach a notebook's output")
+    add("--attach", metavar="OWNER/SLUG", action="append", default=[], help="attach a dataset")
+    add("--gpu", action=argparse.BooleanOptionalAction, help="a T4 (default: for notebooks that take a recipe)")
+    add("--internet", action="store_true", help="turn the internet on there")
+    add("--publish", action="store_true", help="upload, wait and push, rather than print the commands")
+    return parser
+
+
+def _stage(given: argparse.Namespace) -> None:
+    if not given.user:
+        raise KitError("Give your Kaggle user name with --user, or in KAGGLE_USERNAME.")
+    known = defaults(read_notebook(given.notebook))
+    parameters = {name: parse_value(text, known.get(name)) for name, text in given.parameters}
+    options = {name: getattr(given, name) for name in ("slug", "after", "attach", "gpu", "internet")}
+    kernel = stage(given.notebook, parameters, given.user, **options)
+    if given.publish:
+        publish(kernel)
+    else:
+        print(kernel)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = _parser().parse_args(arguments)
+    try:
+        if given.command == "init":
+            init(given.folder)
+        else:
+            _stage(given)
+    except (KitError, OSError) as error:
+        sys.exit(f"kitlib: {error}")
