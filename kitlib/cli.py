@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--slug", default="", help="the kernel's name (default: made from the parameters)")
     add("--after", metavar="OWNER/SLUG", action="append", default=[], help="attach a notebook's output")
     add("--attach", metavar="OWNER/SLUG", action="append", default=[], help="attach a dataset")
-    add("--gpu", action=argparse.BooleanOptionalAction, help="a T4 (default: for notebooks that take a recipe)")
+    add("--gpu", action=argparse.BooleanOptionalAction, help="a T4 (default: for notebooks that train)")
     add("--internet", action="store_true", help="turn the internet on there")
     add("--publish", action="store_true", help="upload, wait and push, rather than print the commands")
     return parser

@@ -240,6 +240,11 @@ def test_what_cannot_work_on_kaggle_is_refused_here(project, demo):
         stage(TRAIN, {"recipe": "demo"}, USER, slug="part-1", after=[f"{USER}/part-1"])
 
 
+def test_a_notebook_that_only_looks_at_a_recipe_gets_no_gpu(project):
+    kernel = stage("notebooks/01_eda.ipynb", {}, USER)
+    assert staged(kernel)[0]["enable_gpu"] is False and len(kernel.datasets) == 2
+
+
 def test_each_run_of_a_sweep_names_its_pretrained_weights():
     variations = {"a": {}, "b": {"predictor": "resnet18"}, "c": {"recipe": "cnn14"}, "d": {"weights": "me/earlier"}}
     recipes = recipes_to_start({"recipe": "b0", "overrides": {}, "variations": variations})

@@ -120,7 +120,7 @@ def _cache_files(predictor: str, scratch: Path) -> dict[str, Path]:
 def recipes_to_start(parameters: dict[str, Any]) -> list[Recipe]:
     """The recipes of a training notebook's runs, other than those that start from `weights`. All are checked."""
     recipes = []
-    for variation in (parameters.get("variations") or {"": {}}).values() if "recipe" in parameters else []:
+    for variation in (parameters.get("variations") or {"": {}}).values():
         run = parameters | variation
         settings = {name: value for name, value in variation.items() if name in Recipe.__dataclass_fields__}
         overrides = (parameters.get("overrides") or {}) | variation.get("overrides", {}) | settings

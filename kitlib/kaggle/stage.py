@@ -34,7 +34,7 @@ def stage(
     ----------
     slug : the kernel's; by default one that differs whenever the parameters or the inputs do.
     after, attach : `owner/slug` of notebooks whose output to attach, and of datasets.
-    gpu : by default on for notebooks that take a recipe.
+    gpu : by default on for notebooks that train: those that take `recipe` and `max_minutes`.
     internet : if on, pretrained weights are downloaded there rather than attached.
     """
     path, project = Path(path).expanduser(), find_project(Path.cwd())
@@ -48,7 +48,8 @@ def stage(
         if not re.fullmatch(r"[\w-]+/[\w-]+", reference, re.ASCII):
             raise KitError(f"{reference!r} is not the owner/slug of something on Kaggle.")
     values = known | parameters
-    recipes, inputs = recipes_to_start(values), Inputs(staged, user, list(after), list(attach))
+    trains = {"recipe", "max_minutes"} <= set(values)
+    recipes, inputs = recipes_to_start(values) if trains else [], Inputs(staged, user, list(after), list(attach))
     if "data_dir" in values:
         values["data_dir"] = values["data_dir"] or (values.get("edition") or {}).get("slug", Edition.slug)
     changed = {name: value for name, value in inputs.translate("", values).items() if value != known[name]}
@@ -78,5 +79,5 @@ def stage(
         "kernel_sources": inputs.kernels,
         "competition_sources": list(dict.fromkeys(inputs.competitions)),
     }
-    gpu = "recipe" in values if gpu is None else gpu
+    gpu = trains if gpu is None else gpu
     return Kernel(code_file.parent, describe(code_file, user, slug, gpu, internet, sources), uploads)
