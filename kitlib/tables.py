@@ -100,9 +100,11 @@ def seconds(table: pd.DataFrame, column: str) -> pd.Series:
     """A column of times, given as seconds or as h:mm:ss, in seconds."""
     text = table[column]
     refuse_cells(table, column, text.str.count(":") == 1, "could be m:ss or h:mm. Write h:mm:ss or seconds")
-    if table.attrs["separator"] != ";":
-        grouped = text.str.fullmatch(r"[1-9]\d{0,2},\d{3}").astype(bool)
-        refuse_cells(table, column, grouped, "could have a decimal or a thousands comma. Write it without a comma")
+    # Tables with semicolons come from places that write 1200 as 1.200. Another cell may settle what the mark means.
+    mark = "." if table.attrs["separator"] == ";" else ","
+    grouped = text.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}").astype(bool)
+    if not text[~grouped].str.fullmatch(rf"\d+[{mark}]\d+").any():
+        refuse_cells(table, column, grouped, f"could have {mark!r} for decimals or for thousands. Write it without")
     clock = text.str.extract(r"^(\d+):([0-5]?\d):([0-5]?\d(?:[.,]\d+)?)$").fillna("")
     values = _floats(text).fillna(_floats(clock[0]) * 3600 + _floats(clock[1]) * 60 + _floats(clock[2]))
     refuse_cells(table, column, ~(values >= 0), "is not a time in seconds or h:mm:ss")

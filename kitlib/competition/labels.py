@@ -24,7 +24,7 @@ def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str
     spelling = {name.lower(): name for name in classes} | {name: name for name in classes}
     cells, parsed = list(cells), {}
     for cell in set(cells):
-        parts = [part.strip("'\" ‘’“”") for part in re.split(r"[\[\];,|]", cell)]
+        parts = [part.strip().strip("'\" ‘’“”") for part in re.split(r"[\[\];,|]", cell)]
         words = [word for part in parts for word in ([part] if part.lower() in spelling else part.split())]
         names = [spelling.get(word) or spelling.get(word.lower(), word) for word in words if word.lower() != "nocall"]
         parsed[cell] = tuple(dict.fromkeys(names))
@@ -50,7 +50,8 @@ def read_windows(
     if edition.form == "labels":
         table = read_table(path, ["site", "audio_id", "seconds", "birds"])
         refuse_cells(table, "birds", table["birds"] == "", "is empty. Write nocall for a window with no call")
-        names, cells, end = table["audio_id"] + "_" + table["site"], table["birds"], seconds(table, "seconds")
+        ids = table["audio_id"].str.replace(r"[.,]0+$", "", regex=True)  # whole numbers that went through floats
+        names, cells, end = ids + "_" + table["site"], table["birds"], seconds(table, "seconds")
         start = end - edition.window_s
         refuse_cells(table, "seconds", start < 0, f"is not the end of a {edition.window_s:g} s window")
         on_disk = {"_".join(Path(file).stem.split("_")[:2]).lower(): file for file in files}
@@ -72,6 +73,8 @@ def read_windows(
 
     if len(windows) < len(rows):
         notes.append(f"{path.name}: {len(rows) - len(windows)} rows repeat a window; each window counts once.")
+    if files and (absent := sorted(set(windows["file"]) - set(files))):
+        notes.append(f"{path.name}: {len(absent)} files are not in {edition.soundscape_dir}/: {listing(absent)}.")
     counts = windows["file"].value_counts()
     if partial := int((counts < counts.max()).sum()):
         notes.append(f"{path.name}: {partial} files have fewer rows than others; a window without a row is unknown.")
