@@ -20,6 +20,7 @@ _HOMES = {
     "build_model": "training.build",
     "train": "training.train",
     "predict": "inference.predict",
+    "export_detections": "inference.detections",
     "PresenceModel": "presence.model",
 }
 __all__ = list(_HOMES)

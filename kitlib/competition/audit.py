@@ -1,0 +1,102 @@
+"""What is wrong with a competition's files and labels, found before any training."""
+
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+from kitlib import audio
+from kitlib.competition.folds import ALWAYS_TRAIN, recording_folds
+from kitlib.competition.reader import Competition
+from kitlib.cores import usable_cores
+
+SILENT_PEAK = 1e-4  # -80 dBFS
+CHECKS = (
+    "missing file",
+    "unreadable file",
+    "silent file",
+    "duplicate file",
+    "file not in the table",
+    "label outside the class list",
+    "class with no recording",
+    "class with no held-out recording",
+    "class in no labelled window",
+)
+
+
+def scan_files(competition: Competition, decode_all: bool = False) -> pd.DataFrame:
+    """A row per audio file: `path`, `kind` (recording or soundscape), `seconds`, `problem`, `detail`.
+
+    Unless `decode_all`, only a file's header and first second are read. The rest is decoded where that second is
+    silent, or is the same in another file of equal length.
+    """
+    kinds = dict.fromkeys(competition.recordings["path"], "recording")
+    kinds |= dict.fromkeys(competition.soundscapes["path"], "soundscape")
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        looks = pool.map(lambda path: _inspect(path, decode_all), kinds)
+        rows = list(tqdm(looks, "Reading files", len(kinds), delay=10, mininterval=5))
+        files = pd.DataFrame(rows, index=list(kinds), columns=["seconds", "digest", "problem", "detail"], dtype=object)
+        twins = files.index[files.duplicated(["seconds", "digest"], keep=False) & (files["problem"] == "")]
+        if len(twins) and not decode_all:
+            files.loc[twins] = list(pool.map(lambda path: _inspect(path, whole=True), twins))
+    sound = files[files["problem"] == ""]
+    for original, *copies in sound.groupby(["seconds", "digest"]).indices.values():
+        if copies:
+            detail = f"the same sound as {_short(sound.index[original], competition)}"
+            files.loc[sound.index[copies], ["problem", "detail"]] = "duplicate file", detail
+    files = files.assign(path=list(kinds), kind=list(kinds.values()), seconds=files["seconds"].astype(float))
+    return files[["path", "kind", "seconds", "problem", "detail"]].reset_index(drop=True)
+
+
+def _inspect(path: str, whole: bool) -> tuple[float, bytes, str, str]:
+    """(seconds, a digest of the samples, problem, detail)"""
+    digest, peak = hashlib.sha256(), 0.0
+    if not Path(path).exists():
+        return np.nan, b"", "missing file", ""
+    try:
+        seconds = audio.duration(path)
+        for block in audio.stream(path) if whole else [audio.read_excerpt(path, 0, 1)]:
+            digest.update(block.tobytes())
+            peak = max(peak, np.abs(block).max(initial=0))
+    except audio.AudioError as error:
+        return np.nan, b"", "unreadable file", error.cause
+    if peak < SILENT_PEAK:
+        return (seconds, b"", "silent file", "nothing above -80 dBFS") if whole else _inspect(path, whole=True)
+    return seconds, digest.digest(), "", ""
+
+
+def _short(path: str | Path, competition: Competition) -> str:
+    return Path(path).relative_to(competition.folder).as_posix()
+
+
+def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 5) -> pd.DataFrame:
+    """A row per finding: `check` (one of `CHECKS`), `subject`, `detail`. `files` is from `scan_files`."""
+    recordings, windows, findings = competition.recordings, competition.windows, list[tuple[str, ...]]()
+    for kind, own in files.groupby("kind"):
+        if (own["problem"] == "missing file").all():
+            findings.append(("missing file", f"all {len(own):,} {kind}s", "only their table is here"))
+        else:
+            bad = own[own["problem"] != ""]
+            findings += zip(bad["problem"], [_short(path, competition) for path in bad["path"]], bad["detail"])
+    strays = set(audio.audio_in(competition.folder / competition.edition.audio_dir)) - set(map(Path, files["path"]))
+    findings += [("file not in the table", _short(path, competition), "never used") for path in sorted(strays)]
+    findings += [
+        ("label outside the class list", *note.split(": ", 1))
+        for note in competition.notes
+        if "outside the class list" in note
+    ]
+
+    def lacking(check: str, classes: Iterable[str], present: Iterable[str]) -> None:
+        names = competition.taxonomy["common_name"]
+        findings.extend((check, code, names.get(code, "")) for code in sorted(set(classes) - set(present)))
+
+    primary = recordings["primary_label"]
+    lacking("class with no recording", competition.classes, primary)
+    lacking("class with no held-out recording", primary, primary[recording_folds(recordings, n_folds) != ALWAYS_TRAIN])
+    lacking("class in no labelled window", competition.scored_classes, set().union(*windows["labels"]))
+    table = pd.DataFrame(findings, columns=["check", "subject", "detail"])
+    return table.astype({"check": pd.CategoricalDtype(CHECKS)}).sort_values("check", kind="stable", ignore_index=True)

@@ -1,0 +1,156 @@
+"""Pictures of a competition's tables. Each says so where the tables hold nothing for it."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from kitlib.competition.labels import label_matrix
+from kitlib.competition.reader import Competition
+from kitlib.plots.canvas import canvas, text
+
+_MOST_NAMES = 25
+
+
+def nothing(reason: str) -> Figure:
+    """A line of text in place of a picture."""
+    figure, axes = canvas(size=(8, 0.4))
+    axes.set_axis_off()
+    axes.text(0, 0.5, reason, color="0.35", verticalalignment="center")
+    return figure
+
+
+def _bars(axes: Axes, counts: pd.Series, title: str) -> None:
+    bars = axes.barh(range(len(counts)), counts, tick_label=[text(name)[:40] for name in counts.index], color="0.6")
+    axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
+    axes.set(title=title, xticks=[], ylim=(max(len(counts), 5) - 0.4, -0.6), xlim=(0, 1.2 * max(1, counts.max())))
+
+
+def _counts(axes: Axes, table: pd.DataFrame, title: str) -> None:
+    """A table of counts as an image, with zeros left white."""
+    image = axes.imshow(table.where(table > 0), aspect="auto", cmap="YlGnBu", norm=PowerNorm(0.5, 0))
+    axes.set_xticks(range(table.shape[1]), map(text, table.columns), rotation=90, fontsize=8)
+    axes.set_yticks(range(len(table)), map(text, table.index), fontsize=8)
+    axes.set_title(title, fontsize=10)
+    axes.figure.colorbar(image, ax=axes, ticks=MaxNLocator(5, integer=True), aspect=40)
+
+
+def _by_taxon(competition: Competition) -> list[tuple[str, pd.Index, str]]:
+    """(taxon, its classes, its colour), the largest first."""
+    taxa = competition.taxonomy["class_name"]
+    return [(text(name), taxa.index[taxa == name], f"C{i}") for i, name in enumerate(taxa.value_counts().index)]
+
+
+def class_balance(competition: Competition) -> Figure:
+    """Classes per taxon, and each class's recordings and labelled windows, ranked."""
+    labels = {
+        "Recordings": competition.recordings["primary_label"],
+        "Labelled soundscape windows": competition.windows["labels"].explode().dropna(),
+    }
+    labels = {title: found for title, found in labels.items() if len(found)}
+    figure, (panels,) = canvas(1, 1 + len(labels), (3 + 4.5 * len(labels), 3.2), squeeze=False)
+    _bars(panels[0], competition.taxonomy["class_name"].value_counts(), "Classes")
+    for bar, (_, _, colour) in zip(panels[0].patches, _by_taxon(competition)):
+        bar.set_color(colour)
+    for axes, (title, found) in zip(panels[1:], labels.items()):
+        counts = found.value_counts().reindex(competition.classes, fill_value=0).sort_values(ascending=False)
+        for _, classes, colour in _by_taxon(competition):
+            axes.bar(counts.index.get_indexer(classes) + 1, counts[classes], color=colour, width=1)
+        axes.set(title=title, xlabel=f"classes, ranked ({(counts == 0).sum()} have none)")
+        axes.set(xlim=(0.5, len(counts) + 0.5), yscale="symlog" if counts.max() > 50 else "linear")
+        axes.set_ylim(0, 1.2 * counts.max() + 1)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    return figure
+
+
+def durations(files: pd.DataFrame) -> Figure:
+    """The lengths that `scan_files` found."""
+    files = files[files["seconds"] > 0]
+    if files.empty:
+        return nothing("Durations need the audio, and none is here.")
+    figure, (panels,) = canvas(1, files["kind"].nunique(), (10, 2.8), squeeze=False)
+    for axes, (kind, seconds) in zip(panels, files.groupby("kind")["seconds"]):
+        axes.hist(seconds, np.geomspace(min(1, seconds.min()), max(100, 1.1 * seconds.max()), 40))
+        title = f"{len(seconds):,} {kind}s: {seconds.sum() / 3600:,.1f} h, median {seconds.median():.0f} s"
+        axes.set(title=title, xscale="log", xlabel="seconds", ylabel="files")
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    return figure
+
+
+def sources(competition: Competition) -> Figure:
+    """Ratings, and the recordists who gave the most."""
+    recordings = competition.recordings
+    if recordings["rating"].isna().all() and not recordings["author"].any():
+        return nothing("The tables name no ratings or recordists.")
+    figure, (left, right) = canvas(1, 2, (11, 3.6))
+    ratings = recordings["rating"].value_counts(dropna=False).sort_index(ascending=False)[:_MOST_NAMES]
+    _bars(left, ratings.rename(lambda value: "unrated" if np.isnan(value) else f"{value:g}"), "Recordings by rating")
+    authors = recordings["author"].replace("", "unnamed").value_counts()
+    _bars(right, authors[:12], f"{len(authors):,} recordists; these gave {authors[:12].sum() / len(recordings):.0%}")
+    return figure
+
+
+def places(competition: Competition) -> Figure:
+    """Where the recordings were made: all of them, and a closer look at the middle 80%."""
+    recordings = competition.recordings.dropna(subset=["latitude", "longitude"])
+    if recordings.empty:
+        return nothing("The tables have no coordinates of recordings.")
+    figure, (world, close) = canvas(1, 2, (12, 4.2), width_ratios=[3, 2])
+    for axes in (world, close):
+        for taxon, classes, colour in _by_taxon(competition):
+            own = recordings[recordings["primary_label"].isin(classes)]
+            size = np.clip(5000 / len(recordings), 2, 16)
+            axes.scatter(own["longitude"], own["latitude"], size, colour, alpha=0.6, linewidths=0, label=taxon)
+        axes.set(xlabel="longitude", ylabel="latitude", aspect="equal")
+        axes.grid(alpha=0.3)
+    title = f"{len(recordings):,} of {len(competition.recordings):,} recordings have a place"
+    world.set(title=title, xlim=(-180, 180), ylim=(-90, 90))
+    for dot in world.legend(loc="lower right", fontsize=8, ncols=5).legend_handles:
+        dot.set_sizes([25])
+    low, high = recordings[["longitude", "latitude"]].quantile([0.1, 0.9]).to_numpy()
+    (x, y), reach = (low + high) / 2, 0.6 * (high - low).max() + 0.5
+    close.set(title="Where most are", xlim=(x - reach, x + reach), ylim=(max(-90, y - reach), min(90, y + reach)))
+    return figure
+
+
+def co_occurrence(competition: Competition) -> Figure:
+    """How often two classes share a label, for the classes that have the most company."""
+    recordings, names, tables = competition.recordings, competition.taxonomy["common_name"], {}
+    together = [(own, *others) for own, others in zip(recordings["primary_label"], recordings["secondary_labels"])]
+    for title, labels in {"Recordings": together, "Soundscape windows": competition.windows["labels"]}.items():
+        present = label_matrix([row for row in labels if len(row) > 1], competition.classes).astype(np.float32)
+        pairs = (present.T @ present) * (1 - np.eye(len(names)))
+        top = np.argsort(-pairs.sum(axis=0), kind="stable")[: min(_MOST_NAMES, pairs.any(axis=0).sum())]
+        if len(top):
+            tables[title] = pd.DataFrame(pairs[np.ix_(top, top)], names.iloc[top], names.iloc[top])
+    if not tables:
+        return nothing("No label names two classes together.")
+    figure, (panels,) = canvas(1, len(tables), (6.8 * len(tables), 6), squeeze=False)
+    for axes, (title, table) in zip(panels, tables.items()):
+        _counts(axes, table, f"{title} with both")
+    return figure
+
+
+def soundscape_labels(competition: Competition) -> Figure:
+    """Labelled windows by site and hour, and the most frequent classes by site and by hour."""
+    windows = competition.windows.merge(competition.soundscapes[["file", "site", "hour"]], on="file")
+    if windows.empty:
+        return nothing("No soundscape is labelled.")
+    windows["site"] = windows["site"].replace("", "unknown")
+    calls = windows.explode("labels", ignore_index=True).fillna({"labels": "(no call)"})
+    top, names = calls["labels"].value_counts().index[:_MOST_NAMES], competition.taxonomy["common_name"].to_dict()
+    timed = windows["hour"].notna().any()
+    figure, panels = canvas(1, 2 + timed, (9 + 5 * timed, 2 + 0.13 * len(top)))
+    by_site = pd.crosstab(calls["labels"], calls["site"]).loc[top]
+    _counts(panels[1], by_site.rename(index=names), "Windows with a class, by site")
+    if timed:
+        by_hour = pd.crosstab(calls["labels"], calls["hour"]).reindex(index=top, columns=range(24))
+        _counts(panels[2], by_hour.rename(index=names), "Windows with a class, by hour")
+        coverage = pd.crosstab(windows["site"], windows["hour"]).reindex(columns=range(24))
+        _counts(panels[0], coverage, "Labelled windows by site and hour")
+    else:
+        _bars(panels[0], windows["site"].value_counts()[:_MOST_NAMES], "Labelled windows")
+    return figure

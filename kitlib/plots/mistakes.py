@@ -1,0 +1,74 @@
+"""Pictures of a review."""
+
+import numpy as np
+import pandas as pd
+from IPython.display import display
+from matplotlib.figure import Figure
+from scipy.special import expit
+
+from kitlib import audio
+from kitlib.ensemble.review import Review
+from kitlib.plots.canvas import canvas, text
+from kitlib.plots.data import nothing
+from kitlib.plots.sound import draw_spectrogram, player
+
+_CONTEXT_S, _MOST_CLASSES = 7.5, 40
+
+
+def class_scores(review: Review) -> Figure:
+    """The AUC of the worst classes, for the blend and each member."""
+    table = review.class_table().dropna(subset="AUC")[:_MOST_CLASSES]
+    if table.empty:
+        return nothing("No class has held-out windows both with and without it.")
+    figure, axes = canvas(size=(9, 1.3 + 0.22 * len(table)))
+    labels = [f"{text(name)} ({count})" for name, count in zip(table["name"], table["labelled windows"])]
+    axes.barh(range(len(table)), table["AUC"], color="0.8", label="together")
+    for name in review.members:
+        axes.plot(table[f"AUC of {name}"], range(len(table)), ".", label=text(name), clip_on=False)
+    axes.set_yticks(range(len(table)), labels)
+    axes.axvline(0.5, color="0.4", linestyle=":")
+    axes.set(title="The worst classes (labelled windows)", xlabel="AUC", xlim=(0, 1), ylim=(len(table), -1))
+    figure.legend(loc="outside right upper", fontsize=8)
+    return figure
+
+
+def case_figure(review: Review, case: pd.Series) -> Figure:
+    """One row of a review's cases: its spectrogram, over each member's timeline for the class."""
+    held, row, code = review.held, case.name, case["class"]
+    file, focal = held.file_of[row], held.kind != "soundscapes"
+    start = case["start"] if focal else max(0, case["start"] - _CONTEXT_S)
+    samples = audio.read_excerpt(held.files["path"].iloc[file], start, case["end"] - start + _CONTEXT_S * (not focal))
+    figure, (above, below) = canvas(2, 1, (11, 3.8), sharex=True, height_ratios=[3, 2])
+    draw_spectrogram(above, samples, start)
+    title = f"{case['name']}: {case['probability']:.2f}. Labelled as: {case['labelled as']}\n{case['file']}"
+    above.set_title(text(title), loc="left", fontsize=10, wrap=True)
+
+    offset, column = start * focal, held.competition.classes.index(code)
+    rows = np.flatnonzero(held.file_of == file)
+    starts = held.windows["start"].to_numpy()[rows] + offset
+    spans = [(first, held.window_s) for first in starts[held.truth[rows, column]]]
+    below.broken_barh(spans, (-0.05, 1.1), color="0.85", label="in the label")
+    below.hlines(review.blended[held.rows[rows], column], starts, starts + held.window_s, "black", label="together")
+    for number, candidate in enumerate(held.candidates[index] for index in review.plan.order):
+        known = [(line, classes.index(code)) for line, classes in candidate.timelines[file] if code in classes]
+        for run, (line, index) in enumerate(known):
+            label = None if run else text(candidate.member.name)
+            below.plot(line.times + offset, expit(line.logits[:, index]), ".-", color=f"C{number}", label=label)
+    for edge in (case["start"], case["end"]):
+        above.axvline(edge, color="white", linestyle="--")
+        below.axvline(edge, color="0.3", linestyle="--")
+    below.set(xlabel="seconds", ylabel="probability", ylim=(-0.05, 1.05))
+    below.set_xlim(start, max(case["end"], start + len(samples) / audio.RATE))
+    figure.legend(loc="outside right lower", fontsize=8)
+    return figure
+
+
+def show_cases(review: Review, cases: pd.DataFrame) -> None:
+    """Display the table, and for each case its picture and a player of its window."""
+    if cases.empty:
+        return print("There are none.")
+    display(cases.reset_index(drop=True).round(3))
+    for row, case in cases.iterrows():
+        samples = audio.read_excerpt(review.held.windows["path"].iloc[row], case["start"], case["end"] - case["start"])
+        display(*[case_figure(review, case), player(samples)] if len(samples) else ["The audio ends before this."])
+    return None

@@ -1,0 +1,114 @@
+"""What the front end and each augmentation do to a clip, shown by the code that training runs."""
+
+import numpy as np
+import pandas as pd
+import torch
+from IPython.display import display
+from matplotlib.figure import Figure
+
+from kitlib import audio
+from kitlib.competition.reader import Competition
+from kitlib.errors import KitError
+from kitlib.models.frontend import FrontEnd
+from kitlib.plots.canvas import canvas, text
+from kitlib.plots.sound import draw_bands, draw_spectrogram, player
+from kitlib.storage import StrPath
+from kitlib.training import augment
+from kitlib.training.build import build_model
+from kitlib.training.recipe import Recipe
+
+CLIP_S = 5
+# The front end's augmentations, at strengths that are easy to see.
+_SPECTRAL = {"pitch_shift": 0.15, "magnitude_warp": 0.5, "damping": 1.0, "time_mask": 0.2, "band_mask": 0.2}
+_DRAWS = 8
+
+
+def loudest_clip(path: StrPath) -> np.ndarray:
+    """The loudest 5 s in a file's first minute, looped if it is shorter."""
+    samples, length = audio.read_excerpt(path, 0, 60), CLIP_S * audio.RATE
+    starts = range(0, max(1, len(samples) - length + 1), audio.RATE // 2)
+    return audio.loop(max((samples[start : start + length] for start in starts), key=np.std), length)
+
+
+def example_clips(competition: Competition, files: pd.DataFrame, example: str = "") -> dict[str, np.ndarray]:
+    """Clips of two well-rated recordings of different classes, by title. The first is of the class or file `example`.
+
+    `files` is from `scan_files`. Without audio there are none.
+    """
+    recordings = competition.recordings[competition.recordings["path"].isin(files["path"][files["seconds"] > 0])]
+    wanted = (recordings[["primary_label", "filename", "id"]] == example).any(axis=1)
+    if example and not wanted.any():
+        raise KitError(f"The example {example!r} is not the class, file name or id of a readable recording.")
+    silent = recordings["path"].isin(files["path"][files["problem"] == "silent file"])
+    ranked = recordings.assign(wanted=wanted, heard=~silent).sort_values(["wanted", "heard", "rating"], ascending=False)
+    chosen, names = ranked.drop_duplicates("primary_label")[:2], competition.taxonomy["common_name"]
+    return {
+        f"{names[row.primary_label]} ({', '.join(filter(None, [row.id, row.author]))})": loudest_clip(row.path)
+        for row in chosen.itertuples()
+    }
+
+
+def _panels(images: dict[str, torch.Tensor], recipe: Recipe, title: str, one_scale: bool) -> Figure:
+    figure, panels = canvas(len(images) // 2, 2, (11, 0.5 + len(images)), sharex=True, sharey=True)
+    first = next(iter(images.values()))
+    for axes, (name, image) in zip(panels.flat, images.items()):
+        low, high = np.quantile(first if one_scale else image, [0.01, 0.999])
+        draw_bands(axes, image.numpy(), recipe.features, vmin=low, vmax=high)
+        axes.set(title=name, xlabel="seconds")
+        axes.label_outer()
+    figure.suptitle(text(title))
+    return figure
+
+
+def _parts(recipe: Recipe, **overrides: float) -> tuple[FrontEnd, torch.nn.Module]:
+    """An untrained front end and its masking, with no augmentation but those given."""
+    settings = dict.fromkeys(_SPECTRAL, 0.0) | overrides
+    plain = recipe.replace(excerpt_s=CLIP_S, **settings)
+    model = build_model(plain, 1, predictor=lambda bands, outputs: torch.nn.Conv2d(1, outputs, 1))
+    return model.frontend, model.masking
+
+
+@torch.no_grad()
+def front_end_stages(clip: np.ndarray, recipe: Recipe, title: str) -> Figure:
+    """The clip after each stage. The bands are standardised by this clip, and in training by all the data."""
+    frontend, _ = _parts(recipe)
+    mel = frontend.mel(torch.tensor(clip)[None])
+    images = {
+        "1. Mel magnitudes": mel,
+        f"2. Compressed ({recipe.compression})": frontend.compress(mel, frontend.a),
+        "3. Median subtracted" + " (off in this recipe)" * (recipe.median == "off"): frontend.denoise(mel),
+        "4. Each band standardised": frontend.normalise(mel),
+    }
+    return _panels({name: image[0] for name, image in images.items()}, recipe, title, one_scale=False)
+
+
+@torch.no_grad()
+def spectral_augmentations(clip: np.ndarray, recipe: Recipe, title: str) -> Figure:
+    """The compressed spectrogram under each augmentation alone: the strongest of a few draws."""
+    recipe = recipe.replace(median="off", compression_a=recipe.compression_a or -0.5)  # 0 cannot be warped
+    waves, images = torch.tensor(clip).expand(_DRAWS, -1), dict[str, torch.Tensor]()
+    for setting in [{}, *({name: value} for name, value in _SPECTRAL.items())]:
+        frontend, masking = _parts(recipe, **setting)
+        torch.manual_seed(0)
+        drawn = masking(frontend.denoise(frontend.mel(waves))[:, None])[:, 0]
+        change = (drawn - images.get("None", drawn)).abs().sum((1, 2))
+        images[", ".join(f"{name} = {value}" for name, value in setting.items()) or "None"] = drawn[change.argmax()]
+    return _panels(images, recipe, title, one_scale=True)
+
+
+def show_mixes(clips: dict[str, np.ndarray], noise: np.ndarray | None = None) -> None:
+    """Display the first clip alone, mixed with the last, and in `noise` (white if None), each with a player."""
+    torch.manual_seed(0)
+    titles, waves = list(clips), augment.equal_level(torch.tensor(np.stack(list(clips.values()))))
+    background = torch.randn(waves.shape[1]) if noise is None else torch.tensor(noise)
+    labels, background = torch.eye(len(waves)), augment.equal_level(background[None])
+    mixes = {
+        titles[0]: waves[0],
+        f"mixup with {titles[-1]}": augment.mixup(waves, labels, 1)[0][0],
+        "noise_mix" + ", here with white noise" * (noise is None): waves[0].lerp(background[0], 0.5),
+    }
+    for title, wave in mixes.items():
+        figure, axes = canvas(size=(9, 2.2))
+        draw_spectrogram(axes, wave.numpy())
+        axes.set(title=text(title), xlabel="seconds")
+        display(figure, player(wave.numpy()))
