@@ -5,6 +5,7 @@ from torch import nn
 
 import kitlib
 from kitlib import KitError
+from kitlib.audio import read_excerpt
 from kitlib.inference.chunks import listen
 from kitlib.inference.features import Features
 from kitlib.inference.network import Network
@@ -12,6 +13,7 @@ from kitlib.models.frontend import FrontEnd
 from kitlib.models.geometry import measure_geometry
 from kitlib.models.pooling import Pooling
 from kitlib.training.export import export
+from kitlib.training.losses import bce
 from kitlib.training.recipe import RECIPES
 
 RATE = 32000
@@ -223,3 +225,21 @@ def test_the_exported_timeline_pools_like_the_model(kind, tmp_path):
     assert timeline.logits.std(axis=0).min() > 0.05
     for line in (timeline, timeline.condensed(1.0)):
         np.testing.assert_allclose(line.pool(np.zeros(1), np.full(1, 5.0)).logits, model(waves).detach(), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", PAPER)
+def test_the_papers_networks_overfit_a_few_real_clips(name, real_data):
+    torch.manual_seed(0)
+    paths = kitlib.read_competition(real_data / "mini-2026").recordings.drop_duplicates("primary_label")["path"][:3]
+    seconds = 1.8 if name in ("vanilla", "resnet") else 0.4
+    waves, targets = torch.stack([torch.tensor(read_excerpt(path, 2, seconds)) for path in paths]), torch.eye(3)
+    model = kitlib.build_model(name, 3, pretrained=False)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-4, fused=True)
+    for _ in range(60):
+        logits = model(waves)
+        if ((logits.sigmoid() - targets).abs() < 0.2).all():
+            return
+        optimizer.zero_grad()
+        bce(logits, targets).mean().backward()
+        optimizer.step()
+    pytest.fail(f"{name} ends at {logits.sigmoid()}")

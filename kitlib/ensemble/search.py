@@ -10,7 +10,16 @@ from scipy.special import expit
 
 from kitlib.competition.metrics import METRICS
 from kitlib.ensemble.heldout import HeldOut
-from kitlib.ensemble.tuning import MIN_GAIN, PAPER_THRESHOLDS, Plan, cross_score, fit, judge, tune_rule, tune_thresholds
+from kitlib.ensemble.tuning import (
+    MIN_GAIN,
+    PAPER_THRESHOLDS,
+    Plan,
+    cross_score,
+    fit,
+    retune,
+    tune_rule,
+    tune_thresholds,
+)
 from kitlib.errors import KitError, check_choice
 from kitlib.inference.blend import Blend
 from kitlib.inference.windows import Rule, Stage, average
@@ -96,7 +105,9 @@ def _forward(
     blended, worth = held.scores(first, rule), {index: math.inf for index in singles if index != first}
 
     def score_with(index: int, weight: float) -> float:
-        return judge(held, [blended, held.scores(index, rule)], rule, stage._replace(weights=[sum(weights), weight]))
+        return retune(held, [blended, held.scores(index, rule)], rule, stage._replace(weights=[sum(weights), weight]))[
+            1
+        ]
 
     while worth := {index: value for index, value in worth.items() if costs[[*order, index]].sum() <= budget}:
         # Gains shrink as the blend grows, so after the first round only the most promising are tried again.
@@ -123,14 +134,15 @@ def remove_at_random(held: HeldOut, rule: Rule, trials: int = 3, seed: int = 0) 
     rng, everyone, outcomes = np.random.default_rng(seed), list(range(len(held.candidates))), []
     plan, start = fit(held, everyone, rule)
     for _ in range(max(1, trials)):
-        kept, best, improved = everyone, start, True
+        kept, stage, best, improved = everyone, plan.stage, start, True
         while improved:
             improved = False
             for index in rng.permutation(kept):
-                rest = [other for other in kept if other != index]
-                stage = plan.stage._replace(weights=[1.0] * len(rest))
-                if rest and (score := judge(held, [held.scores(other, rule) for other in rest], rule, stage)) > best:
-                    kept, best, improved = rest, score, True
+                if rest := [other for other in kept if other != index]:
+                    members = [held.scores(other, rule) for other in rest]
+                    trial, score = retune(held, members, rule, stage._replace(weights=[1.0] * len(rest)))
+                    if score > best:
+                        kept, stage, best, improved = rest, trial, score, True
         outcomes.append((best, kept))
     return max(outcomes)[1]
 

@@ -54,6 +54,16 @@ def tune_thresholds(
     return stage._replace(weights=list(weights)), max(scores)
 
 
+def retune(held: HeldOut, members: Sequence[Scores], rule: Rule, stage: Stage) -> tuple[Stage, float]:
+    """A quick `tune_thresholds` for a blend that differs by one member from the one that `stage` was tuned for."""
+    blended, shifts = (
+        [average(members, stage.weights)],
+        [0, -0.5, 0.5, -1, 1] if METRICS[held.metric].decisions else [0],
+    )
+    trials = [Stage([1.0], stage.window_threshold + shift, stage.species_threshold) for shift in shifts]
+    return max(((trial, judge(held, blended, rule, trial)) for trial in trials), key=lambda pair: pair[1])
+
+
 def fit(held: HeldOut, order: Sequence[int], rule: Rule, weights: Sequence[float] = ()) -> tuple[Plan, float]:
     """The plan for given candidates, with equal weights unless given, and its score on `held`."""
     members = [held.scores(candidate, rule) for candidate in order]

@@ -12,7 +12,7 @@ from kitlib.inference.bundle import Scored
 from kitlib.inference.workers import Workers
 
 SAFETY = 1.05  # on the projected time
-_RECENT_FILES = 16
+_RECENT_FILES, _EARLY_DISCOUNT = 16, 1 / 3
 _HUNG_FACTOR, _HUNG_AT_LEAST_S = 30, 10
 
 
@@ -35,15 +35,13 @@ def score_in_time(
 ) -> Iterator[Tally]:
     """Score `files` one after another until all are done or it is `deadline`, yielding the tally as it grows."""
     tally, waiting, recent = Tally(members), deque(files), deque[Scored](maxlen=_RECENT_FILES)
-    began = clock()
-    budget = patience = deadline - began
+    # Before any file has shown what is normal, a lone worker must not wait out the whole limit on a hung one.
+    patience = (deadline - clock()) / min(4, len(files))
     yield tally
     while len(tally.scored) + len(tally.failures) < len(files) and clock() < deadline:
         while waiting and workers.offer(waiting[0], tally.members):
             waiting.popleft()
-        # Before any file has shown what is normal, a lone worker must not wait out the whole limit on a hung one.
-        first_wait = budget / min(4, len(files))
-        for file, outcome in workers.collect(min(0.5, max(0, deadline - clock())), patience if recent else first_wait):
+        for file, outcome in workers.collect(min(0.5, max(0, deadline - clock())), patience):
             if isinstance(outcome, str):
                 tally.failures[file] = outcome
             else:
@@ -52,8 +50,9 @@ def score_in_time(
         if recent:
             seconds = pace(recent, tally.members)
             patience = max(_HUNG_AT_LEAST_S, _HUNG_FACTOR * max(sum(scored.seconds) for scored in recent))
-            # Shedding is final, so it waits for a few files, unless those already take a real part of the time.
-            if waiting and (len(recent) >= 3 * workers.count or clock() - began > budget / 50):
+            # Shedding is final, and first files are slow: until a few have come in, assume a much better pace.
+            factor = SAFETY if len(recent) >= min(3 * workers.count, _RECENT_FILES) else _EARLY_DISCOUNT
+            if waiting:
                 rounds = np.ceil(len(waiting) / workers.count) + 1
-                tally.members = max(1, int((SAFETY * seconds * rounds <= deadline - clock()).sum()))
+                tally.members = max(1, int((factor * seconds * rounds <= deadline - clock()).sum()))
         yield tally

@@ -55,15 +55,18 @@ class Examples:
         yield from (_collate(examples) for examples in map(read, range(0, len(pool.clips), size)) if examples)
 
     def _example(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, float, np.ndarray]:
+        source = _draw(self._pool_edges, rng)
+        pool, crops = self.material.pools[source], self.recipe.crops if source == 0 else 1
         for _ in range(_ATTEMPTS):
-            source = _draw(self._pool_edges, rng)
-            pool, row = self.material.pools[source], _draw(self._clip_edges[source], rng)
-            wave = self._loudest_crop(pool.clips[row], self.recipe.crops if source == 0 else 1, rng)
-            noise = self._noise(rng)
-            if wave is not None and noise is not None:
-                return wave, pool.targets[row], pool.weights[row], noise
-        causes = listing((f"{path} ({cause})" for path, cause in self.reader.unreadable.items()), 2)
-        raise KitError(f"Hardly any training or noise audio can be read: {causes}")
+            row = _draw(self._clip_edges[source], rng)
+            if (wave := self._loudest_crop(pool.clips[row], crops, rng)) is not None:
+                return wave, pool.targets[row], pool.weights[row], self._noise(rng)
+        raise self._unreadable(pool.clips)
+
+    def _unreadable(self, clips: list[Clip]) -> KitError:
+        causes = self.reader.unreadable
+        examples = listing((f"{clip.path} ({causes[clip.path]})" for clip in clips if clip.path in causes), 2)
+        return KitError(f"Hardly any of these files can be read: {examples}")
 
     def _loudest_crop(self, clip: Clip, crops: int, rng: np.random.Generator) -> np.ndarray | None:
         found = [self.reader.excerpt(clip, self.recipe.excerpt_s, self._position(clip, rng)) for _ in range(crops)]
@@ -81,13 +84,16 @@ class Examples:
         slack = max(1e-9, self.reader.duration(clip.path) - self.recipe.excerpt_s)
         return float(np.clip((rng.uniform(start, end) - self.recipe.excerpt_s / 2) / slack, 0, 1))
 
-    def _noise(self, rng: np.random.Generator) -> np.ndarray | None:
+    def _noise(self, rng: np.random.Generator) -> np.ndarray:
         own, sites = self.material.noise, self.material.site_noise
         clips = sites if sites and (not own or rng.random() < self.recipe.site_noise) else own
         if not clips:
             return np.zeros(0, np.float32)
-        noise = self.reader.excerpt(clips[rng.integers(len(clips))], self.recipe.excerpt_s, rng.random())
-        return None if noise is None else self._downmix(noise, rng)
+        for _ in range(_ATTEMPTS):
+            noise = self.reader.excerpt(clips[rng.integers(len(clips))], self.recipe.excerpt_s, rng.random())
+            if noise is not None:
+                return self._downmix(noise, rng)
+        raise self._unreadable(clips)
 
     def _downmix(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if samples.shape[1] != 2 or not self.recipe.random_downmix:

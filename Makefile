@@ -1,0 +1,43 @@
+PYTHON ?= python3
+PYTHON313 ?= python3.13
+BIN := $(CURDIR)/.venv/bin
+# Notebook kernels start the first python on the path.
+export PATH := $(BIN):$(PATH)
+
+DATA ?=
+NOISE ?=
+MINUTES ?= None
+WORK ?= work/$(if $(DATA),$(shell basename "$(DATA)"),demo)
+export WORK
+export DATA NOISE
+
+.PHONY: install demo test bench kaggle-check
+
+install: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable ".[dev]"
+	touch $@
+
+demo: install
+	mkdir -p "$$WORK"
+	.venv/bin/papermill notebooks/00_quickstart.ipynb "$$WORK/00_quickstart.ipynb" --log-level ERROR --no-progress-bar \
+		--stdout-file /dev/stderr --stderr-file /dev/stderr \
+		-r data_dir "$$DATA" -r noise_dir "$$NOISE" -r work_dir "$$WORK" -p max_minutes $(MINUTES)
+	@echo "Executed notebook: $$(cd "$$WORK" && pwd)/00_quickstart.ipynb"
+
+test: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile
+
+bench: install
+	.venv/bin/python tests/benchmarks/inference.py $(if $(SOUNDSCAPES),"$(SOUNDSCAPES)")
+	.venv/bin/python tests/benchmarks/training.py
+	.venv/bin/python tests/benchmarks/growth.py
+	.venv/bin/python tests/benchmarks/presence.py
+
+kaggle-check: install
+	PYTHON313=$(PYTHON313) bash tests/kaggle_like.sh

@@ -1,0 +1,140 @@
+"""CPU inference from Ogg files to scores: the kit beside the usual ways. Weights are random, start-up is not timed.
+
+python tests/benchmarks/inference.py [FOLDER_OF_ONE_MINUTE_OGG_FILES]
+"""
+
+import sys
+import tempfile
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import kitlib  # isort: skip  (before onnxruntime, whose telemetry it turns off)
+import librosa
+import numpy as np
+import onnxruntime
+import soundfile
+import timm
+import torch
+import torchaudio
+from timing import medians, synthetic_audio
+from torch.utils.flop_counter import FlopCounterMode
+
+from kitlib.audio import RATE, audio_in
+from kitlib.competition.editions import Edition
+from kitlib.cores import usable_cores
+from kitlib.inference.blend import Blend
+from kitlib.inference.bundle import Bundle, Scorer
+from kitlib.inference.chunks import for_each_file, listen
+from kitlib.inference.windows import Rule, Stage
+from kitlib.models.geometry import measure_geometry
+from kitlib.training.export import export
+
+CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
+
+
+def kit(name, scratch, **rule):
+    """A recipe's model, and its scorer."""
+    recipe, folder = kitlib.get_recipe(name), Path(tempfile.mkdtemp(dir=scratch))
+    model = kitlib.build_model(recipe, len(CLASSES), pretrained=False).eval()
+    clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
+    spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
+    blend = Blend(Edition(), CLASSES, CLASSES, [], [Stage([1.0])], Rule(**rule))
+    return model, Scorer(Bundle(blend, [[(folder / "model.onnx", spec)]]))
+
+
+def score(scorer, files):
+    return [scorer.blend.answer(scored.members) for scored in for_each_file(scorer, files)]
+
+
+class Peers:
+    """EfficientNet-B0 on dB mel images of 5 s windows, as public notebooks and top teams run it."""
+
+    def __init__(self, scratch):
+        self.network = timm.create_model("tf_efficientnet_b0", in_chans=1, num_classes=len(CLASSES)).eval()
+        self.mel = torchaudio.transforms.MelSpectrogram(RATE, n_fft=2048, hop_length=512, n_mels=128)
+        path, example = scratch / "peer.onnx", torch.zeros(12, 1, 128, 313)
+        torch.onnx.export(self.network, (example,), path, dynamo=False, input_names=["in"], dynamic_axes={"in": [0]})
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = CORES
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self.session = onnxruntime.InferenceSession(path, options)
+
+    def starter(self, files):
+        """librosa and eager PyTorch, a window at a time."""
+        for file in files:
+            samples = librosa.load(file, sr=RATE)[0]
+            for start in range(0, len(samples) - FIVE_S + 1, FIVE_S):
+                power = librosa.feature.melspectrogram(y=samples[start : start + FIVE_S], sr=RATE, n_mels=128)
+                self.network(torch.tensor(librosa.power_to_db(power)[None, None])).sigmoid()
+
+    def tuned(self, files, step=FIVE_S):
+        """One thread prepares the next file's windows with torchaudio while ONNX Runtime scores a batch."""
+
+        def images(file):
+            windows = torch.tensor(soundfile.read(file, dtype="float32")[0]).unfold(0, FIVE_S, step)
+            return self.mel(windows).add_(1e-10).log10_().mul_(10).unsqueeze(1).numpy()
+
+        torch.set_num_threads(1)
+        with ThreadPoolExecutor(max_workers=1) as ahead:
+            for batch in ahead.map(images, files):
+                self.session.run(None, {"in": batch})
+        torch.set_num_threads(CORES)
+
+
+def excerpt_by_excerpt(model, files):
+    """The two-level rule without a timeline: 30 s excerpts overlapping by half, and 5 s ones."""
+    for file in files:
+        samples = torch.tensor(soundfile.read(file, dtype="float32")[0])
+        species = torch.cat([model(excerpt[None]) for excerpt in samples.unfold(0, 30 * RATE, 15 * RATE)]).amax(0)
+        windows = torch.cat([model(excerpt[None]) for excerpt in samples.unfold(0, FIVE_S, FIVE_S)])
+        (windows > -1.5).logical_and(species > 0)
+
+
+def report(seconds, minutes, comparisons):
+    for peer, (ours, target) in comparisons.items():
+        times = f"{seconds[peer] / minutes:.3f} against {seconds[ours] / minutes:.3f} s per audio minute"
+        print(f"{peer}: {times}, ratio {seconds[peer] / seconds[ours]:.2f} (target {target})", flush=True)
+
+
+def share_of_peak(scratch):
+    torch.set_num_threads(1)
+    square, minute = torch.rand(1536, 1536), np.random.default_rng(0).normal(0, 0.05, 60 * RATE).astype("f4")
+    peak = 2 * 1536**3 / medians({"product": lambda: square @ square}, 7)["product"]
+    print(f"One core multiplies matrices at {peak / 1e9:.0f} GFLOP/s. On one core, per audio minute:")
+    for name in ("cpu", "b0", "gpu", "vanilla", "resnet", "cnn14", "resnet38"):
+        model, scorer = kit(name, scratch)
+        spent = np.median([listen(scorer.members[0], [minute]).seconds[0] for _ in range(3)])
+        image = model.frontend(torch.tensor(minute)[None])[:, None].to("meta")
+        with FlopCounterMode(display=False) as counter:
+            model.predictor.to("meta")(image)
+        work = counter.get_total_flops()
+        print(f"{name}: {work / 1e9:.1f} GFLOP in {spent:.3f} s, {work / spent / peak:.0%} of that rate", flush=True)
+
+
+def main(scratch):
+    if sys.argv[1:]:
+        files = audio_in(sys.argv[1])[: 8 * CORES]
+    else:
+        files = [synthetic_audio(scratch / f"{seed}.ogg", 1, seed) for seed in range(CORES)] * 8
+    peers, plain, overlapping = Peers(scratch), kit("b0", scratch)[1], kit("b0", scratch, overlap=True)[1]
+    contestants = {
+        "starter": lambda: peers.starter(files),
+        "tuned": lambda: peers.tuned(files),
+        "kit": lambda: score(plain, files),
+        "tuned, overlap": lambda: peers.tuned(files, FIVE_S // 2),
+        "kit, overlap": lambda: score(overlapping, files),
+    }
+    peers.starter(files[:1])
+    comparisons = {"starter": ("kit", 8), "tuned": ("kit", 1.6), "tuned, overlap": ("kit, overlap", 3)}
+    report(medians(contestants), sum(soundfile.info(file).duration for file in files) / 60, comparisons)
+
+    files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
+    contestants = {"vanilla by excerpts": lambda: excerpt_by_excerpt(model, files), "kit": lambda: score(scorer, files)}
+    report(medians(contestants), 10 * CORES, {"vanilla by excerpts": ("kit", 5)})
+    share_of_peak(scratch)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        main(Path(folder))

@@ -1,0 +1,202 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from simulated import simulated
+
+import kitlib
+from kitlib import KitError
+from kitlib.ensemble import compare
+from kitlib.ensemble.heldout import hold_out, unheard_groups
+from kitlib.ensemble.pseudo import PseudoLabels, pseudo_label, sharpen
+from kitlib.ensemble.search import headline, remove_at_random, search
+from kitlib.ensemble.tuning import Plan, fit
+from kitlib.inference.blend import Blend
+from kitlib.inference.bundle import Bundle, pack
+from kitlib.inference.network import Network
+from kitlib.inference.outside import import_onnx
+from kitlib.inference.run import Run, find_runs
+from kitlib.inference.windows import Rule
+
+BRIEF = kitlib.get_recipe("demo", steps=2, batch_size=4, validation_clips=4)
+
+
+def names(blend):
+    return [member.name for member in blend.members]
+
+
+def test_the_search_orders_by_worth_and_keeps_to_the_limit():
+    members = [("junk", 0.1, -1), ("dear", 6, 1.5), ("cheap", 0.5, 1.4), ("best", 3, 2), ("huge", 100, 9)]
+    held = simulated(members)
+    blend = search(held)
+    assert names(blend) == ["best", "cheap", "dear"]
+    assert (np.diff(blend.report["tuning_scores"]) > 0).all() and blend.report["minutes"] == [15, 17.5, 47.5]
+    assert [len(stage.weights) for stage in blend.stages] == [1, 2, 3]
+    assert names(search(held, time_limit_minutes=30)) == ["best", "cheap"]
+    assert "No member fits" in headline(search(held, time_limit_minutes=0.1))
+
+
+def test_the_headline_is_not_fooled_by_choosing_among_noise():
+    reports = [search(simulated([(str(n), 0.1, 0) for n in range(25)], files=8, seed=seed)).report for seed in range(4)]
+    assert np.mean([report["tuning_scores"][-1] for report in reports]) > 0.57
+    assert np.mean([report["score"] for report in reports]) == pytest.approx(0.5, abs=0.04)
+
+
+@pytest.mark.parametrize("year", [2021, 2022, 2023, 2026])
+def test_random_removal_drops_the_harmful_members(year):
+    held = simulated([("a", 1, 2), ("bad", 1, -1), ("b", 1, 2), ("worse", 1, -2), ("c", 1, 2)], year=year)
+    assert remove_at_random(held, Rule()) == [0, 2, 4]
+    assert sorted(names(search(held, method="removal"))) == ["a", "b", "c"]
+
+
+def test_both_thresholds_are_tuned():
+    held = simulated([("a", 1, 12)], year=2021)
+    for ((timeline, _),) in held.candidates[0].timelines:
+        timeline.logits[:] -= 6  # calls now lie around 0, and the rest around -12
+    plan, score = fit(held, [0], Rule())
+    assert score == 1 and plan.stage.window_threshold < -2.5 and plan.stage.species_threshold < -1
+
+
+def test_the_bootstrap_tells_only_what_can_be_told():
+    clear = compare.bootstrap(simulated([("weak", 1, 1), ("strong", 1, 2)]))
+    assert clear.verdict.startswith("strong is better") and clear.low < clear.difference < clear.high < 0
+    assert "cannot tell" in compare.bootstrap(simulated([("a", 1, 1), ("b", 1, 1)])).verdict
+    assert "cannot tell" in compare.bootstrap(simulated([("a", 1, 0), ("b", 1, 9)], files=3)).verdict
+
+
+def test_the_papers_table():
+    held = simulated([("a", 1, 3), ("bad", 1, -3), ("b", 1, 3)], year=2021)
+    table = compare.paper_table(held, held)
+    assert list(table["member of", "removal, own pooling"][:3]) == ["x", "", "x"]
+    scores = table["pooled F", "all sites"]
+    assert scores["ensemble: removal, own pooling"] > scores["a"] > scores["ensemble: all"]
+    assert list(table["pooled F"].columns) == ["focal", "S0", "S1", "S2", "S3", "all sites"]
+    assert (scores != table["row-wise F1", "all sites"]).all()
+
+
+def test_validation_and_prediction_agree_and_networks_run_once(demo, trained, monkeypatch):
+    runs, blend = find_runs(trained), Blend.load(trained / "blend.json")
+    blend = dataclasses.replace(blend, rule=Rule(overlap=True, smoothing=0.2, file_max=0.5))
+    with monkeypatch.context() as patch:
+        patch.delattr(Network, "__call__")
+        held = hold_out(demo, runs, trained)
+    assert set(held.files["site"]) == {"S02"} and blend.report["score"] > 0.9
+    order = [[c.member.name for c in held.candidates].index(name) for name in names(blend)]
+    predicted = kitlib.predict(Bundle.of_runs(blend, runs), held.files["path"])[demo.classes]
+    np.testing.assert_allclose(Plan(order, blend.stages[-1], blend.rule).answer(held), predicted, rtol=1e-5)
+
+
+def test_folds_are_one_member_and_a_refit_inherits_without_a_score(demo, tmp_path):
+    zero, one, refit = (kitlib.train(demo, BRIEF, tmp_path / f"f{fold}", fold=fold) for fold in (0, 1, "all"))
+    held = hold_out(demo, [zero, one], tmp_path)
+    assert set(held.files["site"]) == {"S02", "S03"} and [len(runs) for runs in held.candidates[0].timelines] == [1] * 6
+    folds, final = search(held), search(hold_out(demo, [zero, one, refit], tmp_path))
+    assert (list(folds.members[0].runs), list(final.members[0].runs)) == (["f0", "f1"], ["fall"])
+    assert (final.rule, final.stages) == (folds.rule, folds.stages)
+    assert compare.run_table(demo, [zero, refit], tmp_path)["AUC"].isna().tolist() == [False, True]
+    assert headline(search(hold_out(demo, [refit], tmp_path))).startswith("No held-out score")
+    apart = hold_out(demo, [zero, one], tmp_path, join_folds=False)
+    assert "No labelled file is new to all runs" in headline(search(apart))
+
+
+def test_without_labelled_soundscapes_held_out_recordists_judge(demo, trained, tmp_path):
+    runs = find_runs(trained)
+    held = hold_out(dataclasses.replace(demo, windows=demo.windows[:0]), runs, tmp_path)
+    assert held.kind == "focal recordings" and not set(held.files["id"]) & runs[0].seen
+    assert search(held).report["score"] > 0.9
+    with pytest.raises(KitError, match="other classes"):
+        hold_out(dataclasses.replace(demo, classes=["x"]), runs, tmp_path)
+
+
+def test_the_run_table(demo, trained):
+    table = compare.run_table(demo, find_runs(trained), trained)
+    assert list(table["pooling"]) == ["lme", "attention"] and "mixup" not in table
+    assert (table[["AUC", "AUC S02", "AUC Aves", "AUC Amphibia"]] > 0.8).all().all() and "AUC S01" not in table
+    assert (table[["training min", "CPU s per file"]] > 0).all().all() and (table["classes not judged"] == 0).all()
+
+
+def test_species_far_from_a_site_are_ruled_out_there(demo, trained):
+    recordings = demo.recordings.assign(
+        latitude=np.where(demo.recordings["primary_label"] == "lowowl", 0.0, 9), longitude=0.0
+    )
+    runs = find_runs(trained)
+    blend = search(
+        hold_out(dataclasses.replace(demo, recordings=recordings), runs, trained, site_places={"S02": [0, 0]})
+    )
+    peaks = (
+        kitlib.predict(Bundle.of_runs(blend, runs), demo.soundscapes["path"][:2]).groupby("file")[demo.classes].max()
+    )
+    assert (peaks.iloc[0] > 1e-6).all() and list(peaks.columns[peaks.iloc[1] > 1e-9]) == ["lowowl"]
+
+
+def test_power_and_cap():
+    targets = sharpen(np.array([[0.5, 0.1], [1, 1]]), power=2, cap=0.75)
+    assert targets == pytest.approx(np.array([[0.25, 0.01], [0.375, 0.375]]))
+
+
+def test_a_student_inherits_what_its_teachers_saw(demo, trained, tmp_path):
+    labels = pseudo_label(demo, find_runs(trained), Blend.load(trained / "blend.json"))
+    labels.save(tmp_path / "labels")
+    assert (
+        len(labels.windows) == 36 and labels.mass(demo).shape == (8, 3) and unheard_groups(demo, labels.seen) == ["S02"]
+    )
+    np.testing.assert_allclose(PseudoLabels.load(tmp_path / "labels", demo.classes).targets, labels.targets, atol=1e-3)
+    recipe = BRIEF.replace(pseudo_share=0.5)
+    same, other = (
+        kitlib.train(demo, recipe, tmp_path / f"s{f}", fold=f, pseudo_labels=tmp_path / "labels") for f in (0, 1)
+    )
+    unlabelled = demo.soundscapes[~demo.soundscapes["labelled"]]
+    assert list(unlabelled["site"][unlabelled["id"].isin(same.seen)]) == ["S01", "S03"]
+    assert set(hold_out(demo, [same], tmp_path).files["site"]) == {"S02"}
+    assert hold_out(demo, [other], tmp_path).files.empty and other.history["validation_auc"].isna().all()
+    with pytest.raises(KitError, match="Did you mean 'first'"):
+        pseudo_label(demo, find_runs(trained), ["frist"])
+
+
+class ToneDetector(torch.nn.Module):
+    """Probabilities of a constant, of a 420 Hz tone and of a 1800 Hz one, in 3 s at 48 kHz."""
+
+    def __init__(self):
+        super().__init__()
+        phases = 2 * torch.pi * torch.tensor([0, 420, 1800.0])[:, None, None] * torch.arange(240) / 48000
+        self.register_buffer("kernels", phases.sin() * torch.hann_window(240))
+
+    def forward(self, waves):
+        energy = torch.nn.functional.conv1d(waves[:, None], self.kernels, stride=101).abs().amax(2)
+        return waves[:, :7], energy / (1 + energy)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_outside_onnx_model_teaches_and_joins_a_blend(demo, trained, tmp_path):
+    model = tmp_path / "outside.onnx"
+    torch.onnx.export(
+        ToneDetector(), (torch.zeros(1, 144_000),), model, dynamo=False, output_names=["embedding", "scores"]
+    )
+    (tmp_path / "map.csv").write_text("Class;Index\nwhithr;2\nlowowl;1\nunknown;0\n")
+    arguments, options = (
+        (model, tmp_path / "map.csv", demo.classes),
+        {"rate": 48000, "window_s": 3, "probabilities": True},
+    )
+    with pytest.raises(KitError, match="Known: embedding, scores"):
+        import_onnx(*arguments, tmp_path / "runs/tones", **options)
+    with pytest.raises(KitError, match="does not take 240000 samples"):
+        import_onnx(*arguments, tmp_path / "runs/tones", **options | {"window_s": 5}, output="scores")
+    run = import_onnx(*arguments, tmp_path / "runs/tones", **options, output="scores")
+    labels = pseudo_label(demo, [run], ["tones"])
+    assert (
+        labels.taught == ["lowowl", "whithr"]
+        and (labels.targets.any(axis=0) == np.isin(demo.classes, labels.taught)).all()
+    )
+
+    runs = [run, Run.open(shutil.copytree(trained / "runs/first", tmp_path / "runs/first"))]
+    table = compare.run_table(demo, runs, tmp_path)
+    assert table.loc["tones", "AUC Aves"] > 0.55 and table.loc["tones", "AUC Insecta"] == 0.5
+    blend = search(hold_out(demo, runs, tmp_path))
+    both = [candidate.member for candidate in hold_out(demo, runs, tmp_path).candidates]
+    stages = [blend.stages[0], blend.stages[0]._replace(weights=[1, 1])]
+    pack(dataclasses.replace(blend, members=both, stages=stages, rule=Rule()), runs, tmp_path / "bundle")
+    pack(dataclasses.replace(blend, members=both[1:], stages=stages[:1], rule=Rule()), runs, tmp_path / "own")
+    blended, own = (kitlib.predict(tmp_path / name, demo.soundscapes["path"][0]) for name in ("bundle", "own"))
+    assert [name for name in demo.classes if not np.allclose(blended[name], own[name])] == ["lowowl", "whithr"]

@@ -1,0 +1,85 @@
+"""The notebooks, through papermill."""
+
+import shutil
+
+import nbformat
+import pandas as pd
+import pytest
+from helpers import ROOT, run_notebook
+from papermill import PapermillExecutionError
+
+import kitlib
+from kitlib.inference.run import Run, find_runs
+
+NOTEBOOKS = sorted([*ROOT.glob("notebooks/*.ipynb"), ROOT / "submission/inference.ipynb"])
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_are_committed_clean(path):
+    notebook = nbformat.read(path, 4)
+    (parameters,) = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    assert "data_dir = " in parameters.source and notebook.metadata.kernelspec.name == "python3"
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+
+
+def test_quickstart_on_the_demo(tmp_path):
+    shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, overrides={"steps": 40}, max_minutes=10)
+    assert "Held-out macro AUC 0.9" in shown or "Held-out macro AUC 1.0" in shown
+    assert "held-out synthetic soundscapes" in shown
+    assert pd.read_csv(tmp_path / "work/submission.csv").shape == (3, 9)
+
+
+def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_path):
+    folders = {"data_dir": demo.folder, "work_dir": shutil.copytree(trained / "runs", tmp_path / "work/runs").parent}
+    shown = run_notebook("notebooks/04_pseudo_label.ipynb", tmp_path, **folders, teachers=["first", "second"])
+    assert "can still judge a student: S02" in shown
+    options = {"variations": {"student": {"pseudo_share": 0.3, "seed": 1}}, "overrides": {"steps": 5}}
+    run_notebook("notebooks/08_sweep.ipynb", tmp_path, **folders, **options)
+    student = Run.open(tmp_path / "work/runs/student")
+    assert (student.info["seed"], student.info["steps"], student.info["recipe"]["pseudo_share"]) == (1, 5, 0.3)
+
+    written = student.onnx_path.stat().st_mtime_ns
+    options["variations"]["first"] = {}
+    with pytest.raises(PapermillExecutionError, match="(?s)1 of 2 runs failed.*first: .*is a different run"):
+        run_notebook("notebooks/08_sweep.ipynb", tmp_path, **folders, **options)
+    assert student.onnx_path.stat().st_mtime_ns == written
+
+    shown = run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders, pair=["first", "student"])
+    assert "ensemble: removal, max pooling" in shown and "We cannot tell" in shown and "Held-out macro AUC" in shown
+
+
+def test_the_papers_four_networks_train_export_and_predict(demo, tmp_path):
+    small = shutil.copytree(demo.folder, tmp_path / "data", ignore=shutil.ignore_patterns("*Train_*", "*_labels.csv"))
+    pd.read_csv(small / "train.csv", dtype=str)[:3].to_csv(small / "train.csv", index=False)
+    shutil.copy(demo.recordings["path"][0], small / "test_soundscapes" / "test.ogg")
+    folders, names = {"data_dir": small, "work_dir": tmp_path / "work"}, ["cnn14", "resnet", "resnet38", "vanilla"]
+    overrides = {"steps": 1, "batch_size": 2, "excerpt_s": 2, "pretrained": False}
+    variations = {name: {"recipe": name, "fold": "all"} for name in names}
+    run_notebook("notebooks/08_sweep.ipynb", tmp_path, **folders, variations=variations, overrides=overrides)
+    assert [run.info["recipe"]["predictor"] for run in find_runs(tmp_path / "work")] == names
+    run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders, time_limit_minutes=10_000)
+    run_notebook("notebooks/07_package.ipynb", tmp_path, **folders, bundle_dir=tmp_path / "bundle")
+    shown = run_notebook("submission/inference.ipynb", tmp_path, data_dir=small, bundle_dir=tmp_path / "bundle")
+    assert "with 4 of 4 members" in shown
+    submitted = pd.read_csv(tmp_path / "submission.csv", index_col="row_id")
+    assert list(submitted.index) == ["test_5", "test_10"] and (submitted["0123"] > 0).all()
+
+
+def test_the_way_through_on_real_2021_audio(real_data, tmp_path):
+    folders = {"data_dir": real_data / "mini-2021", "work_dir": tmp_path / "work"}
+    options = {"recipe": "demo", "overrides": {"steps": 30}, "noise_dir": real_data / "noise", "fold": 2}  # two files
+    run_notebook("notebooks/03_train.ipynb", tmp_path, **folders, **options)
+    assert "Held-out row-wise F1" in run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders)
+    run_notebook("notebooks/07_package.ipynb", tmp_path, **folders, bundle_dir=tmp_path / "bundle")
+    shutil.copytree(real_data / "mini-2021/train_soundscapes", tmp_path / "test/test_soundscapes")
+    shutil.copy(real_data / "mini-2021/sample_submission.csv", tmp_path / "test")
+    run_notebook("submission/inference.ipynb", tmp_path, data_dir=tmp_path / "test", bundle_dir=tmp_path / "bundle")
+    submitted = pd.read_csv(tmp_path / "submission.csv")
+    assert list(submitted.columns) == ["row_id", "birds"]
+    assert sorted(submitted["row_id"]) == sorted(
+        pd.read_csv(real_data / "mini-2021/train_soundscape_labels.csv")["row_id"]
+    )
+    assert set(submitted["birds"].str.split().sum()) <= {
+        "nocall",
+        *kitlib.read_competition(real_data / "mini-2021").classes,
+    }
