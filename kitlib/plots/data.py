@@ -151,6 +151,8 @@ def soundscape_labels(competition: Competition) -> Figure:
         _counts(panels[2], by_hour.rename(index=names), "Windows with a class, by hour")
         coverage = pd.crosstab(windows["site"], windows["hour"]).reindex(columns=range(24))
         _counts(panels[0], coverage, "Labelled windows by site and hour")
+        for axes in panels[::2]:
+            axes.set_xticks(range(0, 24, 6), ["0 h", "6 h", "12 h", "18 h"], rotation=0)
     else:
         _bars(panels[0], windows["site"].value_counts()[:_MOST_NAMES], "Labelled windows")
     return figure
