@@ -52,8 +52,8 @@ class Blend:
     def from_json(cls, stored: dict[str, Any], source: StrPath) -> "Blend":
         try:
             members, stages = [Member(**m) for m in stored["members"]], [Stage(**s) for s in stored["stages"]]
-            parts = {"edition": Edition(**stored["edition"]), "rule": Rule(**stored["rule"])}
-            return cls(**stored | parts | {"members": members, "stages": stages})
+            edition, rule = Edition(**stored["edition"]), Rule(**stored["rule"])
+            return dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
         except (KeyError, TypeError) as error:
             raise KitError(f"{source} does not describe a blend: {error!r}") from error
 

@@ -15,7 +15,8 @@ from kitlib.inference.network import Network
 from kitlib.inference.timeline import Timeline
 from kitlib.storage import StrPath
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Heard(NamedTuple):

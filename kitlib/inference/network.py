@@ -50,7 +50,8 @@ class NetworkSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "NetworkSpec":
-        return cls(**stored | {"features": Features(**stored["features"]), "geometry": Geometry(**stored["geometry"])})
+        features, geometry = Features(**stored["features"]), Geometry(**stored["geometry"])
+        return dataclasses.replace(cls(**stored), features=features, geometry=geometry)
 
 
 def read_weights(path: Path, sha256: str) -> bytes:

@@ -66,7 +66,7 @@ def import_onnx(
     with atomic_folder(folder, "run") as scratch:
         shutil.copyfile(model, scratch / "model.onnx")
         write_document(scratch / "seen.json", {"recordings": sorted(seen)})
-        story = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
+        story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
         names = {"identity": identity, "family": identity, "classes": list(classes)}
         write_manifest(scratch, "run", story | names | {"network": spec.to_json()})
     return Run.open(folder)

@@ -26,7 +26,7 @@ def predict(bundle_dir: StrPath | Bundle, paths: StrPath | Iterable[StrPath]) ->
     scorer, blend = Scorer(bundle, threads_per_network(len(files))), bundle.blend
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
-    rows, values, failures = [], [], {}
+    rows, values, failures = list[tuple](), list[np.ndarray](), {}
     for file, scored in zip(files, for_each_file(scorer, files)):
         if isinstance(scored, AudioError):
             print(f"Skipped {scored}", file=sys.stderr)

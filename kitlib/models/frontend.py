@@ -66,7 +66,8 @@ class FrontEnd(nn.Module):
 
     def denoise(self, mel: Tensor, median: Tensor | None = None) -> Tensor:
         """Compress, and subtract the median. `median`, (batch, bands, 1), is that of `mel` if already known."""
-        a, shift = self.a, None
+        a: Tensor = self.a
+        shift = None
         if self.training and self.magnitude_warp:
             a = a * mel.new_empty(len(mel), 1, 1).uniform_(1 - self.magnitude_warp, 1 + self.magnitude_warp)
             shift = self.compress(_peak(mel), self.a) - self.compress(_peak(mel), a)

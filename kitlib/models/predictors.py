@@ -1,5 +1,7 @@
 """Local predictors: spectrograms (batch, 1, bands, frames) of any length to logits (batch, outputs, rows, steps)."""
 
+from typing import Any
+
 import timm
 import torch
 from torch import Tensor, nn
@@ -97,9 +99,8 @@ def timm_backbone(
     Unless `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
     """
     # TensorFlow's padding depends on the input's length, and would move the time stamps with it.
-    options = ({"pad_type": ""} if name.startswith("tf_") else {}) | (
-        {"drop_path_rate": drop_path} if drop_path else {}
-    )
+    options: dict[str, Any] = {"pad_type": ""} if name.startswith("tf_") else {}
+    options |= {"drop_path_rate": drop_path} if drop_path else {}
     try:
         body = _Backbone(timm.create_model(name, pretrained, in_chans=1, num_classes=0, **options))
     except Exception as error:  # the hub's errors share no other base

@@ -57,7 +57,7 @@ class Trainer:
         self.average = ModelEmaV3(model, recipe.average_weights, use_warmup=True) if recipe.average_weights else None
         self.stored = (nn.ModuleList([model, *filter(None, [self.average])]), self.optimizer, self.scaler)
         self.progress = restore_checkpoint(checkpoint, *self.stored) if checkpoint.exists() else Progress()
-        self.synced = nn.parallel.DistributedDataParallel(model) if replica.count > 1 else model
+        self.synced = nn.parallel.DistributedDataParallel(model) if replica.total > 1 else model
 
     @property
     def result(self) -> Model:

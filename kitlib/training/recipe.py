@@ -163,7 +163,8 @@ RECIPES = {
     "b0": _B0,
     "cpu": _CPU,
     "gpu": _CPU.replace(
-        predictor="tf_efficientnetv2_s.in21k", stages=0, n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000, n_folds=5,
+        predictor="tf_efficientnetv2_s.in21k", stages=0, n_folds=5,
+        n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
         balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
         steps=30_000, batch_size=64, learning_rate=1e-3, average_weights=0.999,
         validate_every=1000, validation_clips=2000,

@@ -19,13 +19,13 @@ class Replica(NamedTuple):
     """This process among those that train one model. Rank 0 keeps the clock and writes the files."""
 
     rank: int
-    count: int
+    total: int
     device: torch.device
 
     def agree(self, value: Result) -> Result:
         """Rank 0's value, on every replica."""
         values = [value]
-        if self.count > 1:
+        if self.total > 1:
             distributed.broadcast_object_list(values, 0)
         return values[0]
 

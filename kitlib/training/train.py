@@ -165,8 +165,8 @@ def _claim_folder(job: _Job, resume_from: Sequence[StrPath]) -> None:
 
 def _train_replica(job: _Job, resume_from: Sequence[StrPath], replica: Replica) -> Run:
     recipe, material, leader = job.recipe, job.material, replica.rank == 0
-    if recipe.batch_size % replica.count:
-        raise KitError(f"batch_size={recipe.batch_size} cannot be shared evenly among {replica.count} processes.")
+    if recipe.batch_size % replica.total:
+        raise KitError(f"batch_size={recipe.batch_size} cannot be shared evenly among {replica.total} processes.")
     is_new = not job.folder.exists()
     if leader:
         _claim_folder(job, resume_from)
