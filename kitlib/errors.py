@@ -8,6 +8,17 @@ class KitError(ValueError):
     """Bad input. The message names the file or setting, and the cause."""
 
 
+class AudioError(KitError):
+    """One file cannot be used."""
+
+    def __init__(self, path: object, cause: str) -> None:
+        super().__init__(path, cause)
+        self.path, self.cause = path, cause
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.cause}"
+
+
 def check_choice(kind: str, name: object, known: Collection[str]) -> None:
     """Raise unless `name` is one of `known`, naming the nearest one."""
     if name in list(known):

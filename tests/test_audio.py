@@ -11,8 +11,9 @@ from scipy import signal
 
 import kitlib
 from kitlib import audio
-from kitlib.audio import RATE, AudioError
+from kitlib.audio import RATE
 from kitlib.competition.demo import call
+from kitlib.errors import AudioError
 
 
 def noise(seconds, rate=RATE, channels=1):

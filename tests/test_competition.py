@@ -25,7 +25,8 @@ def test_classes_are_strings_in_the_samples_order(tmp_path):
         write(
             tmp_path,
             sample_submission="row_id,1161364,116570,0123,NA\nsoundscape_1_5,0,0,0,0\n",
-            train="primary_label,secondary_labels,filename\n0123,\"['NA', '0123', 'x']\",0123/a.ogg\nNA,[''],NA/a.ogg\n",
+            train="primary_label,secondary_labels,filename\n0123,\"['NA', '0123', 'x']\",0123/a.ogg\n"
+            "NA,[''],NA/a.ogg\n",
         )
     )
     assert competition.classes == ["1161364", "116570", "0123", "NA"]

@@ -105,6 +105,8 @@ def test_calls_are_cut_out_of_annotated_noise(tmp_path):
     (tmp_path / "BirdVox-full-night_csv-annotations_unit01.csv").write_text("Time (s),Freq (Hz)\n10,4000\n")
     stretches = [(Path(path).name[0], start, end) for path, start, end in noise_clips(tmp_path, shortest_s=3)]
     assert stretches == [("B", 0, 8.5), ("B", 11.5, 20), ("i", 0, 4), ("i", 9, 20), ("p", 0, np.inf)]
+    (tmp_path / "plain.Table.1.selections.txt").write_text("Selection\tBegin Time (s)\tEnd Time (s)\n1\t0\t15\n")
+    assert noise_clips(tmp_path, 3)[-1][1:] == (15, 20)
     (tmp_path / "plain.csv").write_text("when\n3\n")
     with pytest.raises(KitError, match="plain.csv should list the calls"):
         noise_clips(tmp_path, 3)

@@ -13,6 +13,7 @@ from kitlib import audio
 from kitlib.competition.folds import ALWAYS_TRAIN, recording_folds
 from kitlib.competition.reader import Competition
 from kitlib.cores import usable_cores
+from kitlib.errors import AudioError
 
 SILENT_PEAK = 1e-4  # -80 dBFS
 CHECKS = (
@@ -62,7 +63,7 @@ def _inspect(path: str, whole: bool) -> tuple[float, bytes, str, str]:
         for block in audio.stream(path) if whole else [audio.read_excerpt(path, 0, 1)]:
             digest.update(block.tobytes())
             peak = max(peak, np.abs(block).max(initial=0))
-    except audio.AudioError as error:
+    except AudioError as error:
         return np.nan, b"", "unreadable file", error.cause
     if peak < SILENT_PEAK:
         return (seconds, b"", "silent file", "nothing above -80 dBFS") if whole else _inspect(path, whole=True)

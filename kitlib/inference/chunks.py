@@ -10,6 +10,7 @@ import soxr
 
 from kitlib import audio
 from kitlib.cores import usable_cores
+from kitlib.errors import AudioError
 from kitlib.inference.features import Features
 from kitlib.inference.network import Network
 from kitlib.inference.timeline import Timeline
@@ -118,7 +119,7 @@ def listen_to_file(networks: Sequence[Network], path: StrPath, cell_s: float | N
     heard = listen(networks, audio.stream(path), cell_s)
     for network, timeline in zip(networks, heard.timelines):
         if not np.isfinite(timeline.logits).all():
-            raise audio.AudioError(path, f"{network.path.name} gave scores that are not finite")
+            raise AudioError(path, f"{network.path.name} gave scores that are not finite")
     return heard
 
 
@@ -127,13 +128,13 @@ def threads_per_network(files: int) -> int:
     return max(1, usable_cores() // max(1, files))
 
 
-def for_each_file(work: Callable[[Item], Result], files: Sequence[Item]) -> Iterator[Result | audio.AudioError]:
+def for_each_file(work: Callable[[Item], Result], files: Sequence[Item]) -> Iterator[Result | AudioError]:
     """`work` on a file per core, in order. A file that cannot be used gives its error, and costs nothing else."""
 
-    def attempt(file: Item) -> Result | audio.AudioError:
+    def attempt(file: Item) -> Result | AudioError:
         try:
             return work(file)
-        except audio.AudioError as error:
+        except AudioError as error:
             return error.with_traceback(None)
 
     with ThreadPoolExecutor(usable_cores()) as pool:

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import fft, sparse
+from scipy import fft
 
 from kitlib.audio import RATE
 
-_FRAMES_IN_CACHE = 64
+FRAMES_IN_CACHE = 64
+_BANDS_AT_ONCE = 8  # small enough for BLAS to stay on one thread
 
 
 def mel_filters(fmin: Any, fmax: Any, positions: Any, bin_hz: Any) -> Any:
@@ -30,6 +31,23 @@ def mel_filters(fmin: Any, fmax: Any, positions: Any, bin_hz: Any) -> Any:
     low, centre, high = edges[..., :-2, :], edges[..., 1:-1, :], edges[..., 2:, :]
     triangles = ((bin_hz - low) / (centre - low)).clip(max=(high - bin_hz) / (high - centre)).clip(min=0)
     return triangles / triangles.sum(-1)[..., None].clip(min=1e-12)
+
+
+class BandedFilters:
+    """Applies a filterbank, (bands, bins), as small dense blocks along its diagonal: the rest is zeros."""
+
+    def __init__(self, filters: np.ndarray) -> None:
+        self.blocks = []
+        for first in range(0, len(filters), _BANDS_AT_ONCE):
+            bands = slice(first, first + _BANDS_AT_ONCE)
+            used = np.flatnonzero(filters[bands].any(axis=0))
+            bins = slice(used.min(initial=filters.shape[1]), used.max(initial=0) + 1)
+            self.blocks.append((bands, bins, np.ascontiguousarray(filters[bands, bins].T, np.float32)))
+
+    def __call__(self, spectra: np.ndarray, out: np.ndarray) -> None:
+        """(frames, bins) into `out`, (frames, bands)."""
+        for bands, bins, weights in self.blocks:
+            np.matmul(spectra[:, bins], weights, out=out[:, bands])
 
 
 @dataclass(frozen=True)
@@ -61,16 +79,16 @@ class Features:
         return mel_filters(self.fmin, self.fmax, positions, bin_hz).astype(np.float32)
 
     @cached_property
-    def _sparse_filters(self) -> sparse.csr_array:
-        return sparse.csr_array(self.filters[:, : np.flatnonzero(self.filters.any(axis=0))[-1] + 1])
+    def _banded(self) -> BandedFilters:
+        return BandedFilters(self.filters)
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """At least `n_fft` samples to (bands, frames) magnitudes under a symmetric Hann window."""
         if not self.bands:
             return samples[None]
         frames, window = sliding_window_view(samples, self.n_fft)[:: self.hop], np.hanning(self.n_fft).astype("f4")
-        filters, mel = self._sparse_filters, np.empty((self.bands, len(frames)), np.float32)
-        for start in range(0, len(frames), _FRAMES_IN_CACHE):
-            block = slice(start, start + _FRAMES_IN_CACHE)
-            mel[:, block] = filters @ np.abs(fft.rfft(frames[block] * window)[:, : filters.shape[1]]).T
-        return mel
+        mel = np.empty((len(frames), self.bands), np.float32)
+        for start in range(0, len(frames), FRAMES_IN_CACHE):
+            block = slice(start, start + FRAMES_IN_CACHE)
+            self._banded(np.abs(fft.rfft(frames[block] * window)), out=mel[block])
+        return mel.T

@@ -105,7 +105,8 @@ class Network:
         return Timeline(times, logits, weights, logits, self._sharpness)
 
     def _run_own(self, mel: np.ndarray) -> list[np.ndarray]:
-        feed = {"mel": np.ascontiguousarray(mel)[None]}
+        mel = np.ascontiguousarray(mel)
+        feed = {"mel": mel[None]}
         if "median" in self._inputs:  # ONNX has no fast median
             middle = (mel.shape[1] - 1) // 2
             feed["median"] = np.partition(mel, middle, axis=1)[None, :, middle : middle + 1].copy()

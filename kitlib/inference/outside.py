@@ -40,6 +40,8 @@ def import_onnx(
     """
     model, folder, samples = Path(model).expanduser(), Path(folder), round(rate * window_s)
     columns = class_map if isinstance(class_map, Mapping) else _read_class_map(class_map)
+    spelling = {name.lower(): name for name in classes} | {name: name for name in classes}
+    columns = {spelling.get(name) or spelling.get(str(name).lower(), ""): index for name, index in columns.items()}
     known = [name for name in classes if name in columns]
     if not known:
         raise KitError(f"The class map for {model} names none of the competition's classes.")
@@ -74,6 +76,7 @@ def import_onnx(
 
 def _read_class_map(path: StrPath) -> dict[str, int]:
     table = read_table(path, ["class", "index"])
+    table = table[table["class"] != ""]
     indices = numbers(table, "index")
     refuse_cells(table, "index", ~((indices >= 0) & (indices % 1 == 0)), "is not a whole number from 0")
     refuse_cells(table, "class", table["class"].duplicated(), "is listed twice")

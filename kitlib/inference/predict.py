@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from kitlib.audio import AudioError, find_audio
-from kitlib.errors import KitError, listing
+from kitlib.audio import find_audio
+from kitlib.errors import AudioError, KitError, listing
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.chunks import for_each_file, threads_per_network
 from kitlib.storage import StrPath

@@ -9,8 +9,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from kitlib.audio import AudioError
-from kitlib.errors import KitError
+from kitlib.errors import AudioError, KitError
 from kitlib.inference.bundle import Scored
 
 MakeScorer = Callable[[], Callable[[Path, int], Scored]]

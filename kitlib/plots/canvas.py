@@ -18,3 +18,11 @@ def canvas(
 def text(name: object) -> str:
     """A user's name for something, safe from being read as a formula."""
     return str(name).replace("$", r"\$")
+
+
+def nothing(reason: str) -> Figure:
+    """A line of text in place of a picture."""
+    figure, axes = canvas(size=(8, 0.4))
+    axes.set_axis_off()
+    axes.text(0, 0.5, reason, color="0.35", verticalalignment="center")
+    return figure

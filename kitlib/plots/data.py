@@ -9,17 +9,9 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.reader import Competition
-from kitlib.plots.canvas import canvas, text
+from kitlib.plots.canvas import canvas, nothing, text
 
 _MOST_NAMES = 25
-
-
-def nothing(reason: str) -> Figure:
-    """A line of text in place of a picture."""
-    figure, axes = canvas(size=(8, 0.4))
-    axes.set_axis_off()
-    axes.text(0, 0.5, reason, color="0.35", verticalalignment="center")
-    return figure
 
 
 def _bars(axes: Axes, counts: pd.Series, title: str) -> None:

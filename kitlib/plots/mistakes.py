@@ -8,8 +8,7 @@ from scipy.special import expit
 
 from kitlib import audio
 from kitlib.ensemble.review import Review
-from kitlib.plots.canvas import canvas, text
-from kitlib.plots.data import nothing
+from kitlib.plots.canvas import canvas, nothing, text
 from kitlib.plots.sound import draw_spectrogram, player
 
 _CONTEXT_S, _MOST_CLASSES = 7.5, 40

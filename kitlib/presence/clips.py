@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from kitlib import audio
 from kitlib.cores import usable_cores
-from kitlib.errors import KitError, listing
+from kitlib.errors import AudioError, KitError, listing
 from kitlib.presence.features import Features
 from kitlib.storage import FORMAT, StrPath, fingerprint
 
@@ -70,7 +70,7 @@ class Extractor:
                 delayed(self._try_file)(path, wanted[path], skip_unreadable) for path in todo
             )
             for rows, path in zip(tqdm(results, "Features", len(todo), unit="file", delay=5, mininterval=5), todo):
-                if isinstance(rows, audio.AudioError):
+                if isinstance(rows, AudioError):
                     failures.append(rows)
                     continue
                 found[path] = rows
@@ -87,10 +87,10 @@ class Extractor:
         state = (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
         return fingerprint([FORMAT, str(path.absolute()), state, starts, dataclasses.astuple(self)])
 
-    def _try_file(self, path: str, starts: list[float] | None, forgiving: bool) -> np.ndarray | audio.AudioError:
+    def _try_file(self, path: str, starts: list[float] | None, forgiving: bool) -> np.ndarray | AudioError:
         try:
             return self._file(path, starts)
-        except audio.AudioError as error:
+        except AudioError as error:
             if not forgiving:
                 raise
             return error

@@ -8,10 +8,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft
 
 from kitlib.errors import KitError
+from kitlib.inference.features import FRAMES_IN_CACHE, BandedFilters
 
 N_FFT, HOP, N_MELS, N_MFCC, TOP_DB, CROSSING_THRESHOLD = 2048, 512, 128, 13, 80, 0.02
 _WINDOW = np.hanning(N_FFT + 1)[:-1].astype(np.float32)
-_FRAMES_AT_ONCE = 64  # their spectra fit into the processor's cache
 
 
 @dataclass(frozen=True)
@@ -55,29 +55,23 @@ def _spectra(clips: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
     frames = sliding_window_view(np.pad(clips, [(0, 0), (N_FFT // 2, N_FFT // 2)]), N_FFT, axis=1)[:, ::HOP]
     total, mel = np.zeros((len(clips), N_FFT // 2 + 1)), np.empty((*frames.shape[:2], N_MELS), np.float32)
     for clip in range(len(clips)):
-        for first in range(0, frames.shape[1], _FRAMES_AT_ONCE):
-            part = slice(first, first + _FRAMES_AT_ONCE)
+        for first in range(0, frames.shape[1], FRAMES_IN_CACHE):
+            part = slice(first, first + FRAMES_IN_CACHE)
             power = np.abs(fft.rfft(frames[clip, part] * _WINDOW))
             power *= power
             total[clip] += power.sum(axis=0)
-            for bins, bands, weights in _mel_blocks(rate):
-                mel[clip, part, bands] = power[:, bins] @ weights
+            _mel_filters(rate)(power, out=mel[clip, part])
     return total, mel
 
 
 @functools.cache
-def _mel_blocks(rate: int) -> list[tuple[slice, slice, np.ndarray]]:
-    """Slaney's unit-area mel triangles, as the (bins, bands, weights) blocks of a matrix that is mostly zero."""
+def _mel_filters(rate: int) -> BandedFilters:
+    """Slaney's unit-area mel triangles."""
     log_step = np.log(6.4) / 27  # the scale is linear up to 1 kHz, which is mel 15
     mels = np.linspace(0, 15 + np.log(rate / 2000) / log_step, N_MELS + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
     hertz, corners = fft.rfftfreq(N_FFT, 1 / rate), sliding_window_view(edges, 3)
-    bank = np.stack([np.interp(hertz, corner, [0, 2 / np.ptp(corner), 0]) for corner in corners], axis=1)
-    blocks = []
-    for bands in (slice(first, first + 16) for first in range(0, N_MELS, 16)):
-        used = np.flatnonzero(bank[:, bands].any(axis=1))
-        blocks.append((slice(used[0], used[-1] + 1), bands, bank[used[0] : used[-1] + 1, bands].astype(np.float32)))
-    return blocks
+    return BandedFilters(np.stack([np.interp(hertz, corner, [0, 2 / np.ptp(corner), 0]) for corner in corners]))
 
 
 def _crossing_rates(clips: np.ndarray, rate: int) -> np.ndarray:

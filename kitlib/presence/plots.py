@@ -1,11 +1,11 @@
 """Pictures of the presence model."""
 
 import matplotlib.pyplot as plt
-import numpy as np
 import pandas as pd
 
-from kitlib.audio import RATE, read_excerpt
+from kitlib.audio import read_excerpt
 from kitlib.competition.reader import Competition
+from kitlib.plots.sound import draw_spectrogram
 from kitlib.presence.study import CARD, CARD_CHECK, ITERATES, Study
 
 
@@ -29,11 +29,10 @@ def plot_strong_labels(labels: pd.DataFrame, competition: Competition, count: in
     for file in labels.groupby("file")["probability"].std().fillna(0).astype(float).nlargest(count).index:
         rows, samples = labels[labels["file"] == file], read_excerpt(paths[file], 0, 60)
         _, axes = plt.subplots(figsize=(12, 2.2), layout="constrained")
-        with np.errstate(divide="ignore"):  # digital silence
-            axes.specgram(np.pad(samples, (0, 1024)), NFFT=512, Fs=RATE, cmap="gray_r", vmin=-110, vmax=-45)
-        axes.set(xlabel="Seconds", ylabel="Hz", ylim=(0, 12_000))
+        draw_spectrogram(axes, samples)
+        axes.set_xlabel("Seconds")
         axes.set_title(file, parse_math=False)
         over = axes.twinx()
-        over.hlines(rows["probability"], rows["start"], rows["end"], color="tab:orange", linewidth=3)
+        over.hlines(rows["probability"], rows["start"], rows["end"], color="cyan", linewidth=3)
         over.set(ylabel="Probability", ylim=(-0.05, 1.05))
         plt.show()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kitlib import audio
+from kitlib.errors import AudioError
 
 # A small data set is decoded once and kept: five hours of mono are 2.3 GB. Larger ones are read excerpt by excerpt.
 KEEP_FILES, KEEP_HOURS = 2000, 5
@@ -42,7 +43,7 @@ class ClipReader:
         if path not in self._durations:
             try:
                 self._durations[path] = audio.duration(path)
-            except audio.AudioError as error:
+            except AudioError as error:
                 self._durations[path], self.unreadable[path] = 0, error.cause
         return self._durations[path]
 
@@ -54,7 +55,7 @@ class ClipReader:
         start = clip.start + position * max(0, available - length_s)
         try:
             samples = self._read(clip.path, start, min(length_s, available))
-        except audio.AudioError as error:
+        except AudioError as error:
             self.unreadable[clip.path] = error.cause
             return None
         if not len(samples):  # the header overstated the length

@@ -14,7 +14,7 @@ from kitlib.competition.reader import Competition
 from kitlib.ensemble.pseudo import PseudoLabels
 from kitlib.errors import KitError
 from kitlib.storage import StrPath, fingerprint
-from kitlib.tables import numbers, read_table, seconds
+from kitlib.tables import numbers, read_table, refuse_cells, seconds
 from kitlib.training.clips import Clip
 from kitlib.training.noise import no_call_clips, noise_clips, source_id
 from kitlib.training.recipe import Recipe
@@ -159,9 +159,11 @@ def _read_guides(path: StrPath | None, recordings: pd.DataFrame) -> dict[str, np
     if not path or not Path(path).exists():
         raise KitError(f"presence_guided needs the strong labels of 02_presence, and {path or 'none'} is not there.")
     table = read_table(path, ["file", "start", "end", "probability"])
-    stretches = np.column_stack([seconds(table, "start"), seconds(table, "end"), numbers(table, "probability")])
+    probabilities = numbers(table, "probability")
+    refuse_cells(table, "probability", ~probabilities.between(0, 1), "is not from 0 to 1")
+    stretches = np.column_stack([seconds(table, "start"), seconds(table, "end"), probabilities])
     paths = dict(zip(recordings["filename"], recordings["path"]))
     guides = {paths[file]: stretches[rows] for file, rows in table.groupby("file").indices.items() if file in paths}
     if not guides:
         raise KitError(f"{path} names none of this competition's recordings. Run 02_presence with presence_dirs.")
-    return {path: guide for path, guide in guides.items() if np.isfinite(guide).all()}
+    return guides

@@ -1,6 +1,8 @@
 """Where background noise comes from: `noise_dir`, and windows that are labelled as having no call."""
 
 import contextlib
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from kitlib.tables import MissingColumn, read_table, refuse_cells, seconds
 from kitlib.training.clips import Clip
 
 POINT_MARGIN_S = 1.5  # excluded on either side of a point label
+# A table has its recording's name, but for Raven's ending and BirdVox-full-night's wording.
+_TABLES, _RAVEN_ENDING = (".csv", ".tsv", ".txt"), re.compile(r"(\.table\.\d+)?\.selections$")
 _CALL_COLUMNS = (["start", "end"], ["begin_time_(s)", "end_time_(s)"], ["time"], ["time_(s)"])
 
 
@@ -24,13 +28,17 @@ def source_id(path: StrPath) -> str:
 def noise_clips(noise_dir: StrPath, shortest_s: float) -> list[Clip]:
     """The files of a folder. Those with a table of calls give their call-free stretches of `shortest_s` or more."""
     files, clips = audio.find_audio(noise_dir), []
-    tables = {path.stem.lower(): path for path in Path(noise_dir).expanduser().rglob("*.[cC][sS][vV]")}
+    tables = [path for path in Path(noise_dir).expanduser().rglob("[!.]*") if path.suffix.lower() in _TABLES]
+    by_name = defaultdict(list)
+    for table in sorted(tables):
+        by_name[_RAVEN_ENDING.sub("", table.stem.lower()).replace("csv-annotations", "flac-audio")].append(table)
     for path in files:
-        table = tables.get(path.stem.lower().replace("flac-audio", "csv-annotations"))  # BirdVox-full-night's names
-        if table is None:
+        named = by_name[path.stem.lower()]
+        own = [table for table in named if table.parent == path.parent] or named
+        if not own:
             clips.append(Clip(str(path)))
         else:
-            gaps = free_stretches(read_calls(table), audio.duration(path))
+            gaps = free_stretches([call for table in own for call in read_calls(table)], audio.duration(path))
             clips += [Clip(str(path), start, end) for start, end in gaps if end - start >= shortest_s]
     if not clips:
         raise KitError(f"The recordings in {noise_dir} have no call-free stretch of {shortest_s:g} s.")
