@@ -15,6 +15,7 @@ from kitlib.models.pooling import Pooling
 from kitlib.training.export import export
 from kitlib.training.losses import bce
 from kitlib.training.recipe import RECIPES
+from kitlib.training.speed import speed_up
 
 RATE = 32000
 MEL = Features(1024, 320, 64, 50, 14000)
@@ -243,3 +244,11 @@ def test_the_papers_networks_overfit_a_few_real_clips(name, real_data):
         bce(logits, targets).mean().backward()
         optimizer.step()
     pytest.fail(f"{name} ends at {logits.sigmoid()}")
+
+
+def test_speeding_up_keeps_the_outputs():
+    model, waves = kitlib.build_model("cpu", 3, pretrained=False, dropout=0), noise(2, RATE)
+    before, kinds = model(waves), set(map(type, model.modules()))
+    speed_up(model)
+    assert set(map(type, model.modules())) != kinds
+    torch.testing.assert_close(model(waves), before, atol=1e-4, rtol=0)

@@ -22,6 +22,7 @@ from kitlib.training.examples import Examples
 from kitlib.training.losses import Loss
 from kitlib.training.progress import Progress, restore_checkpoint, save_checkpoint
 from kitlib.training.replicas import Replica
+from kitlib.training.speed import speed_up
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 CHECKPOINT_EVERY_S = 600
@@ -43,6 +44,8 @@ class Trainer:
         self.examples, self.recipe, self.loss, self.extra = examples, examples.recipe, loss, extra
         self.checkpoint, self.replica, self.on_gpu = checkpoint, replica, replica.device.type == "cuda"
         self.model = model.to(replica.device).train()
+        if not self.on_gpu:
+            speed_up(model)
         self.check_wiring()
         recipe, learnt = self.recipe, [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         groups = [

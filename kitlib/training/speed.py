@@ -1,0 +1,31 @@
+"""Two things that the profile of a training step on a CPU asked for. Each saves about a tenth."""
+
+import ctypes
+import platform
+
+from timm.models._efficientnet_blocks import SqueezeExcite
+from torch import Tensor, nn
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class _ChannelsLastSqueezeExcite(SqueezeExcite):
+    """timm's mean gives a channels-first gradient, which slows every element-wise operation before it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
+        x = x.permute(0, 2, 3, 1)
+        gate = self.gate(self.conv_expand(self.act1(self.conv_reduce(x.mean((1, 2))[:, :, None, None]))))
+        return (x * gate.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def speed_up(model: nn.Module) -> None:
+    """Changes neither the weights nor what the model computes."""
+    for module in model.modules():
+        if type(module) is SqueezeExcite:
+            module.__class__ = _ChannelsLastSqueezeExcite
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed activations for the next step, and spare the kernel clearing their pages again.
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
