@@ -15,6 +15,7 @@ from kitlib.competition.reader import Competition, read_competition
 from kitlib.errors import KitError, listing
 from kitlib.storage import StrPath, atomic_folder, refuse_inside, write_manifest
 from kitlib.tables import read_table, refuse_cells
+from kitlib.workspace import input_path
 
 _ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -29,12 +30,13 @@ def open_sources(
     for name, places in {"presence_dirs": presence_dirs, "competition_dirs": competition_dirs}.items():
         if not isinstance(places, list | tuple):
             raise KitError(f"{name} must be a list of folders, such as [{str(places)!r}].")
-        for place in places:
-            refuse_inside(work, Path(place).expanduser())
-    named = {Path(folder).expanduser().resolve(): folder for folder in competition_dirs}
+    sets, others = ([path for path in map(input_path, places) if path] for places in (presence_dirs, competition_dirs))
+    for place in sets + others:
+        refuse_inside(work, place)
+    named = {folder.resolve(): folder for folder in others}
     listed = named.pop(competition.folder.resolve(), None)
-    own = [competition] if listed or not (presence_dirs and competition.synthetic) else []
-    labelled = read_labelled(presence_dirs or [make_synthetic_sets(work / "demo-presence")])
+    own = [competition] if listed or not (sets and competition.synthetic) else []
+    labelled = read_labelled(sets or [make_synthetic_sets(work / "demo-presence")])
     return labelled, own + [read_competition(folder) for folder in named.values()]
 
 
