@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kitlib import mounts
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.kaggle import mounts
 from kitlib.storage import StrPath, refuse_inside
 
 SESSION_MINUTES = 11.5 * 60  # Kaggle ends a session at 12 hours

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kitlib import audio
 from kitlib.competition.reader import read_competition
 from kitlib.errors import KitError
 from kitlib.kaggle.datasets import Dataset, by_content
+from kitlib.training.noise import noise_files
 from kitlib.training.recipe import Recipe, get_recipe
 
 _PATH_NAMES = re.compile(r".*_dirs?|weights|pseudo_labels|notebook|model|class_map")
@@ -88,13 +88,12 @@ class Inputs:
 
 def _noise_files(folder: Path) -> dict[str, Path]:
     """The audio of a folder, and the tables of calls that are named after it."""
-    files, folder = audio.find_audio(folder), folder.parent if folder.is_file() else folder
+    files, folder = noise_files(folder), folder.parent if folder.is_file() else folder
     around = {parent for file in files for parent in file.resolve().parents}
     if inside := [parent for parent in around if (parent / "sample_submission.csv").exists()]:
         raise KitError(f"noise_dir holds audio of the competition in {inside[0]}, which must not be uploaded.")
-    stems = {file.stem.lower().replace("flac-audio", "csv-annotations") for file in files}
-    tables = [path for path in folder.rglob("*.[cC][sS][vV]") if path.stem.lower() in stems]
-    return {f"noise/{path.relative_to(folder).as_posix()}": path for path in files + tables}
+    tables = [table for own in files.values() for table in own]
+    return {f"noise/{path.relative_to(folder).as_posix()}": path for path in [*files, *tables]}
 
 
 def _cache_files(predictor: str, scratch: Path) -> dict[str, Path]:

@@ -25,16 +25,22 @@ def source_id(path: StrPath) -> str:
     return Path(path).stem.rsplit("__", 1)[0]
 
 
+def noise_files(noise_dir: StrPath) -> dict[Path, list[Path]]:
+    """The audio files of a folder, each with the tables that list its calls."""
+    tables, files = defaultdict(list), {}
+    for table in sorted(Path(noise_dir).expanduser().rglob("[!.]*")):
+        if table.suffix.lower() in _TABLES:
+            tables[_RAVEN_ENDING.sub("", table.stem.lower()).replace("csv-annotations", "flac-audio")].append(table)
+    for path in audio.find_audio(noise_dir):
+        named = tables[path.stem.lower()]
+        files[path] = [table for table in named if table.parent == path.parent] or named
+    return files
+
+
 def noise_clips(noise_dir: StrPath, shortest_s: float) -> list[Clip]:
     """The files of a folder. Those with a table of calls give their call-free stretches of `shortest_s` or more."""
-    files, clips = audio.find_audio(noise_dir), []
-    tables = [path for path in Path(noise_dir).expanduser().rglob("[!.]*") if path.suffix.lower() in _TABLES]
-    by_name = defaultdict(list)
-    for table in sorted(tables):
-        by_name[_RAVEN_ENDING.sub("", table.stem.lower()).replace("csv-annotations", "flac-audio")].append(table)
-    for path in files:
-        named = by_name[path.stem.lower()]
-        own = [table for table in named if table.parent == path.parent] or named
+    clips = []
+    for path, own in noise_files(noise_dir).items():
         if not own:
             clips.append(Clip(str(path)))
         else:

@@ -45,6 +45,7 @@ from kitlib.training.replicas import Replica, run_replicas
 from kitlib.training.weights import load_checkpoint, load_earlier_run
 
 DEFAULT_MINUTES = 10  # for a recipe that is sized by time
+_CLOSING_S = 6  # for the last checkpoint, and for a notebook to start its kernel and draw its curves
 CHECKPOINT = "checkpoint.safetensors"
 
 
@@ -188,7 +189,7 @@ def _train_replica(job: _Job, resume_from: Sequence[StrPath], replica: Replica) 
         began = time.monotonic()
         with tempfile.TemporaryDirectory() as trial:
             export(model, recipe, material.classes, geometry, clip, Path(trial))
-        trainer.fit(job.deadline - 1.5 * (time.monotonic() - began) - 3)
+        trainer.fit(job.deadline - 1.5 * (time.monotonic() - began) - _CLOSING_S)
     finally:
         if leader and is_new and not (job.folder / CHECKPOINT).exists():
             shutil.rmtree(job.folder)  # nothing was learnt, so the name stays free
