@@ -98,7 +98,7 @@ def test_folds_are_one_member_and_a_refit_inherits_without_a_score(demo, tmp_pat
     assert compare.run_table(demo, [zero, refit], tmp_path)["AUC"].isna().tolist() == [False, True]
     assert headline(search(hold_out(demo, [refit], tmp_path))).startswith("No held-out score")
     apart = hold_out(demo, [zero, one], tmp_path, join_folds=False)
-    assert "No labelled file is new to all runs" in headline(search(apart))
+    assert "Only 0 soundscapes are new to all members" in headline(search(apart))
 
 
 def test_without_labelled_soundscapes_held_out_recordists_judge(demo, trained, tmp_path):
@@ -151,6 +151,8 @@ def test_a_student_inherits_what_its_teachers_saw(demo, trained, tmp_path):
     assert list(unlabelled["site"][unlabelled["id"].isin(same.seen)]) == ["S01", "S03"]
     assert set(hold_out(demo, [same], tmp_path).files["site"]) == {"S02"}
     assert hold_out(demo, [other], tmp_path).files.empty and other.history["validation_auc"].isna().all()
+    mixed = hold_out(demo, [same, other], tmp_path, join_folds=False)
+    assert len(mixed.files) == 3 and "s1 is left out" in mixed.notes[0]
     with pytest.raises(KitError, match="Did you mean 'first'"):
         pseudo_label(demo, find_runs(trained), ["frist"])
 

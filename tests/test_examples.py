@@ -179,3 +179,9 @@ def test_the_plateau_schedule_steps_down_to_a_millionth():
         progress.watch(1.0, recipe)
     assert rates == pytest.approx([1e-3] * 11 + [1e-4] * 10 + [1e-5] * 10)
     assert (recipe.batch_size, recipe.validate_every, recipe.optimizer, recipe.excerpt_s) == (16, 1000, "adam", 30)
+
+
+def test_a_front_end_that_hears_gain_trains_at_the_recordings_level():
+    batch = augment.Batch(torch.tensor([[0.5, -0.5], [0.01, 0.01]]), torch.eye(2), torch.ones(2), torch.zeros(2, 0))
+    waves, _ = augment.augment(batch, kitlib.get_recipe("cpu", median="off", mixup=0))
+    torch.testing.assert_close(waves, batch.waves)

@@ -83,3 +83,9 @@ def test_the_way_through_on_real_2021_audio(real_data, tmp_path):
         "nocall",
         *kitlib.read_competition(real_data / "mini-2021").classes,
     }
+
+
+def test_quickstart_on_a_folder_per_species(demo, tmp_path):
+    options = {"data_dir": demo.folder / "train_audio", "recipe": "demo", "overrides": {"steps": 20}}
+    assert "held-out focal recordings" in run_notebook("notebooks/00_quickstart.ipynb", tmp_path, **options)
+    assert list(kitlib.predict(tmp_path / "work/bundle", demo.recordings["path"][0]).columns[3:]) == demo.classes

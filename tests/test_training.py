@@ -1,5 +1,6 @@
 import dataclasses
 import errno
+import functools
 import itertools
 import shutil
 import signal
@@ -20,6 +21,7 @@ from kitlib import KitError, audio
 from kitlib.inference.run import Run, find_runs
 from kitlib.training import losses
 from kitlib.training.loop import Trainer
+from kitlib.training.own_code import describe_code
 from kitlib.training.progress import checkpoint_step
 
 SHORT = {
@@ -253,3 +255,25 @@ def test_two_processes_stay_equal_see_different_examples_and_resume(demo, tmp_pa
     )
     resumed = kitlib.train(demo, RECIPE, tmp_path / "run", processes=2, predictor=Spy)
     torch.testing.assert_close(weights(resumed), weights(Run.open(tmp_path / "torchrun")))
+
+
+def test_a_runs_weights_file_brings_what_it_saw(demo, whole, tmp_path):
+    file = whole.folder / "model.safetensors"
+    run = kitlib.train(demo, RECIPE.replace(steps=1), tmp_path / "run", fold=1, weights=file)
+    assert run.seen > whole.seen
+
+
+def test_a_run_sized_by_time_is_not_finished_by_having_none(demo, tmp_path):
+    run = kitlib.train(demo, RECIPE.replace(steps=0), tmp_path / "run", max_minutes=0.001)
+    assert (run.info["state"], run.info["steps"]) == ("stopped", 1)
+
+
+def test_edits_to_own_code_change_its_digest():
+    class Edited(TwoHeads):
+        def forward(self, image):
+            return -super().forward(image)
+
+    Edited.__name__ = "TwoHeads"
+    scaled = [functools.partial(torch.mul, other=factor) for factor in (1, 2)]
+    parts = [TwoHeads(8, 2), TwoHeads(9, 2), Edited(8, 2), losses.bce, losses.focal, *scaled]
+    assert len(set(map(describe_code, parts))) == 7 and describe_code(TwoHeads(8, 2)) == describe_code(parts[0])

@@ -18,8 +18,9 @@ def class_auc(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
     positives = truth.sum(axis=0)
     judged = np.flatnonzero((positives > 0) & (positives < len(truth)))
     # One sort and a lookup of the few positives: the search calls this thousands of times.
-    for index, column, ordered in zip(judged, scores.T[judged], np.sort(scores.T[judged], axis=1)):
-        found, count = column[truth[:, index]], int(positives[index])
+    columns = scores.T[judged]
+    for index, true, column, ordered in zip(judged, truth.T[judged], columns, np.sort(columns, axis=1)):
+        found, count = column[true], int(positives[index])
         below = (ordered.searchsorted(found, "left") + ordered.searchsorted(found, "right")).sum() / 2
         aucs[index] = (below - count**2 / 2) / (count * (len(truth) - count))
     return aucs

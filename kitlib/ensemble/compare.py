@@ -44,7 +44,7 @@ def run_table(competition: Competition, runs: Sequence[Run], work_dir: StrPath) 
     differing, rows = recipes.columns[recipes.nunique() > 1], []
     for run in runs:
         row = {"AUC": np.nan} | {name: run.info.get(name) for name in ("fold", "seed", "state", "steps")}
-        row |= {name: run.info["recipe"].get(name) for name in differing}
+        row |= {name: run.info["recipe"].get(name) for name in differing if name not in row}
         row["training min"] = run.info.get("train_seconds", np.nan) / 60
         row["CPU s per file"] = cpu_seconds(run, Path(work_dir, "timelines")) * competition.edition.test_file_s / 60
         held = hold_out(competition, [run], work_dir).judged_by("macro_auc")
@@ -96,8 +96,10 @@ def paper_table(held: HeldOut, focal: HeldOut, trials: int = 3) -> pd.DataFrame:
     for number, (name, make_plan) in enumerate(plans.items()):
         values, at_half = cross_fit(held, make_plan), Plan(chosen[name], Stage([1.0] * len(chosen[name])), _PLAIN)
         row: dict[tuple[str, str], object] = {}
-        row["pooled F", "focal"] = focal.score(at_half.answer(focal)) if len(focal.files) else np.nan
-        if held.kind == "soundscapes":
+        if held.kind != "soundscapes":  # these very files chose the ensembles, so only the cross-fitted score is fair
+            row["pooled F", "focal"] = held.score(values)
+        else:
+            row["pooled F", "focal"] = focal.score(at_half.answer(focal)) if len(focal.files) else np.nan
             row |= {("pooled F", site): held.score(values, windows) for site, windows in _sites(held).items()}
             row["pooled F", "all sites"] = held.score(values)
             row["row-wise F1", "all sites"] = held.score(values, metric="row_f1")

@@ -84,11 +84,13 @@ class HeldOut:
 
     @cached_property
     def foreign(self) -> np.ndarray:
-        return self.windows["labels"].map(len).to_numpy(int) - self.truth.sum(axis=1)
+        """(labelled windows,): how many of each one's labels are outside the class list."""
+        known = set(self.competition.classes)
+        return np.array([len(set(labels) - known) for labels in self.windows["labels"]], int)
 
     def scores(self, candidate: int, rule: Rule) -> Scores:
         """A candidate's logits for all windows of all files."""
-        key = (candidate, rule.pooling, rule.overlap)
+        key = (candidate, rule.pooling, rule.overlap, rule.two_level)
         if key not in self._pooled and self.parent:
             self._pooled[key] = self.parent[0].scores(candidate, rule).only(self.parent[1])
         elif key not in self._pooled:
@@ -101,8 +103,10 @@ class HeldOut:
 
     def score(self, values: np.ndarray, windows: np.ndarray | slice = slice(None), metric: str = "") -> float:
         """The metric of `values`, (all windows, classes), on the labelled windows or on a selection of them."""
-        function = METRICS[metric or self.metric].function
-        return function(self.truth[windows], values[self.rows[windows]], self.foreign[windows])
+        values, competition = values[self.rows[windows]], self.competition
+        if values.dtype == bool and competition.scored_classes != competition.classes:
+            values &= np.isin(competition.classes, competition.scored_classes)
+        return METRICS[metric or self.metric].function(self.truth[windows], values, self.foreign[windows])
 
     def only(self, keep: np.ndarray) -> "HeldOut":
         """The files where the mask `keep` holds."""
@@ -132,22 +136,26 @@ def hold_out(
         if not set(run.spec.classes) & set(competition.classes):
             raise KitError(f"The run {run.folder} was trained on other classes than those of {competition.folder}.")
     families = _families(runs) if join_folds else [[run] for run in runs]
-    judged = [family for family in families if not all(run.is_refit for run in family)]
+    splits = {"soundscapes": _soundscapes(competition), "focal recordings": _focal_recordings(competition)}
+    judged = [family for family in families if any(_new_to(family, *split).any() for split in splits.values())]
     notes = [
-        f"{f[0].name} is a refit without folds: it has no score, and is left out."
-        for f in families
-        if judged and f not in judged
+        f"{family[0].name} is left out: it is a refit without folds, or has heard every labelled file. "
+        "To ship it, give run_dirs only runs like it."
+        for family in families
+        if judged and family not in judged
     ]
     members = [_member(family, cache) for family in judged or families]
     site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
 
-    for kind in ["soundscapes", "focal recordings"][focal:]:
-        files, windows = _soundscapes(competition) if kind == "soundscapes" else _focal_recordings(competition)
-        fair = {run: _unseen(files, run.seen) for family in judged for run in family if not run.is_refit}
-        usable = files["path"].isin(windows["path"]).to_numpy() & bool(judged)
-        for family in judged:
-            usable = usable & np.any([fair[run] for run in family if run in fair], axis=0)
-        rows = np.flatnonzero(usable)
+    for kind, (files, windows) in list(splits.items())[focal:]:
+        fair = {run: _new_to([run], files, windows) for family in judged for run in family}
+        new = np.array([_new_to(family, files, windows) for family in judged] or [np.zeros(len(files), bool)])
+        rows = np.flatnonzero(new.all(axis=0))
+        if len(rows) < (sizes := new.sum(axis=1)).max():
+            notes.append(
+                f"Only {len(rows)} {kind} are new to all members, though one has {sizes.max()}; "
+                f"{members[sizes.argmin()].name} has {sizes.min()}. Train the same folds for each recipe."
+            )
         if kind != "soundscapes":
             rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_FOCAL_FILES])
         wanted = {files["path"].iloc[row]: [run for run in fair if fair[run][row]] for row in rows}
@@ -165,8 +173,6 @@ def hold_out(
     labelled_to = windows.groupby("path")["end"].max()
     ends = [max(labelled_to[path], *(line.times[-1] for line in heard[path].values())) for path in files["path"]]
     files = files.assign(count=np.ceil(np.array(ends) / window_s - 1e-6).astype(int))
-    if judged and not heard:
-        notes.append("No labelled file is new to all runs. Train the same folds for each recipe to get scores.")
     return HeldOut(competition, kind, competition.edition.metric, files, windows, candidates, site_species, notes)
 
 
@@ -180,13 +186,20 @@ def _families(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def _member(family: list[Run], cache: Path) -> Member:
-    shipped = [run for run in family if run.is_refit] or family
+    shipped = [run for run in family if run.is_refit and run.info["state"] == "finished"]
+    shipped = shipped or [run for run in family if not run.is_refit] or family
     name = shipped[0].name + f" +{len(shipped) - 1} folds" * (len(shipped) > 1)
     return Member(name, {run.name: run.spec.sha256 for run in shipped}, sum(cpu_seconds(run, cache) for run in shipped))
 
 
 def _unseen(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
     return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
+
+
+def _new_to(family: list[Run], files: pd.DataFrame, windows: pd.DataFrame) -> np.ndarray:
+    """A mask of the labelled files that one of these runs may be scored on."""
+    unseen = [_unseen(files, run.seen) for run in family if not run.is_refit]
+    return files["path"].isin(windows["path"]).to_numpy() & np.any(unseen, axis=0)
 
 
 def unheard_groups(competition: Competition, seen: frozenset[str]) -> list[str]:

@@ -26,7 +26,8 @@ from kitlib.inference.windows import Rule, Stage, average
 
 # Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
 KAGGLE_CORES, PLANNED_SHARE = 2, 0.8
-_SHORTLIST = 5
+_SHORTLIST = 4
+_RULE_MEMBERS = 6  # the steps after the networks are tuned on the first few
 
 
 def search(
@@ -50,6 +51,8 @@ def search(
     for name in fixed:
         check_choice("step after the networks", name, [field.name for field in dataclasses.fields(Rule)])
     edition, limit = competition.edition, time_limit_minutes or competition.edition.time_limit_minutes
+    if not METRICS[held.metric].decisions:
+        fixed = fixed | {"two_level": False}
     if not limit > 0:
         raise KitError(f"time_limit_minutes must be positive, not {time_limit_minutes!r}.")
     # Minutes that each candidate needs for the hidden set.
@@ -64,7 +67,7 @@ def search(
         pool = remove_at_random(part, start, trials) if method == "removal" else everyone
         pool = pool if costs[list(pool)].min() <= budget else everyone
         order, weights = _forward(part, pool, start, costs, budget, keep_all=method == "removal")
-        return fit(part, order, tune_rule(part, order, weights, fixed), weights)[0]
+        return fit(part, order, tune_rule(part, order[:_RULE_MEMBERS], weights[:_RULE_MEMBERS], fixed), weights)[0]
 
     if held.files.empty:
         order = [int(index) for index in costs.argsort() if costs[costs <= costs[index]].sum() <= budget] or [

@@ -97,5 +97,5 @@ def runs_in(root: Path) -> list[Run]:
         raise KitError(f"The folder of runs {root} does not exist. Train a run with 03_train, or set run_dirs.")
     for interrupted in root.glob(".*.previous"):
         recover(root / interrupted.name[1:].removesuffix(".previous"))
-    patterns = ("run.json", "[!.]*/run.json", "runs/[!.]*/run.json", "*/runs/[!.]*/run.json")
+    patterns = ("run.json", "[!.]*/run.json", "runs/[!.]*/run.json")
     return [Run.open(path.parent) for pattern in patterns for path in sorted(root.glob(pattern))]

@@ -52,7 +52,7 @@ class Scores(NamedTuple):
     """Logits of one member, or of a blend, for some files. NaN marks a class that it was not trained on."""
 
     windows: np.ndarray  # (windows, classes)
-    species: np.ndarray  # (files, classes): the maximum over long windows
+    species: np.ndarray  # (files, classes): the maximum over long windows, or without `two_level` over the short ones
     counts: np.ndarray  # (files,): windows in each
 
     @staticmethod
@@ -76,6 +76,8 @@ def pool_windows(timeline: Timeline, count: int, window_s: float, rule: Rule) ->
     if rule.overlap and count > 1:
         between = np.vstack([windows[:1], pooled(starts[1:] - window_s / 2), windows[-1:]])
         windows = windows / 2 + (between[:-1] + between[1:]) / 4
+    if not rule.two_level:
+        return Scores(windows, windows.max(axis=0, keepdims=True), np.array([count]))
     # Long windows overlap by half; the first is half as long, and the last ends with the file.
     length = SPECIES_WINDOWS * window_s
     ends = np.r_[np.arange(length / 2, count * window_s, length / 2), count * window_s]
@@ -121,6 +123,9 @@ def average(members: Sequence[Scores], weights: Sequence[float] | None = None) -
 def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
     if len(arrays) == 1:
         return arrays[0]
+    plain = sum(values * (weight / sum(weights)) for values, weight in zip(arrays, weights))
+    if not np.isnan(np.sum(plain)):
+        return np.asarray(plain)
     total, weight_sum = np.zeros_like(arrays[0]), np.zeros_like(arrays[0])
     for values, weight in zip(arrays, weights):
         known = ~np.isnan(values)
@@ -167,7 +172,7 @@ def answer(members: Sequence[Scores], rule: Rule, stage: Stage, decide: bool) ->
     """What is submitted, and what validation scores: (windows, classes) decisions, or scores from 0 to 1."""
     if rule.combine == "vote" and decide:
         votes = [np.where(np.isnan(member.windows), np.nan, decisions(member, rule, stage)) for member in members]
-        return _known_mean(votes, stage.weights) > 0.5
+        return _known_mean(votes, stage.weights) > 0.5 + 1e-6
     if rule.combine == "rank" and not decide:
         return np.nan_to_num(_known_mean([ranks(probabilities(member, rule)) for member in members], stage.weights))
     blended = average(members, stage.weights)

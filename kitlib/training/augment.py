@@ -29,13 +29,19 @@ def augment(batch: Batch, recipe: Recipe) -> tuple[Tensor, Tensor]:
         waves, targets = mixup(waves, targets, recipe.mixup)
     if noise.shape[1]:
         waves, targets = add_noise(waves, targets, noise, recipe.noise_mix, recipe.noise_only, recipe.noise_rescale)
+    if recipe.equal_levels and (recipe.compression, recipe.median) != ("log", "on"):
+        # Other front ends hear the gain, and must learn with the levels that they will meet.
+        waves = waves * (_rms(batch.waves) / LEVEL)
     return waves, targets
+
+
+def _rms(waves: Tensor) -> Tensor:
+    return (waves.norm(dim=1, keepdim=True) / max(1, waves.shape[1]) ** 0.5).clamp(min=1e-6)
 
 
 def equal_level(waves: Tensor) -> Tensor:
     """Scale each example to the same RMS."""
-    rms = waves.norm(dim=1, keepdim=True) / max(1, waves.shape[1]) ** 0.5
-    return waves * (LEVEL / rms.clamp(min=1e-6))
+    return waves * (LEVEL / _rms(waves))
 
 
 def mixup(waves: Tensor, targets: Tensor, share: float) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,9 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from kitlib.training.recipe import Recipe
 # The presence model may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
 _ATTEMPTS = 200
+Part = TypeVar("Part")
 
 
 class Examples:
@@ -33,17 +35,9 @@ class Examples:
 
     def batches(self, first_step: int, threads: int, rank: int = 0, replicas: int = 1) -> Generator[Batch, None, None]:
         """The batches from `first_step` on, read ahead by `threads` threads."""
-        with ThreadPoolExecutor(threads) as pool:
-            jobs = (pool.submit(self.batch, step, rank, replicas) for step in itertools.count(first_step))
-            ahead = deque(itertools.islice(jobs, threads + 1))
-            try:
-                while True:
-                    yield ahead.popleft().result()
-                    ahead.append(next(jobs))
-            finally:
-                pool.shutdown(cancel_futures=True)
+        return _read_ahead(lambda step: self.batch(step, rank, replicas), itertools.count(first_step), threads)
 
-    def validation_batches(self) -> Iterator[Batch]:
+    def validation_batches(self, threads: int = 1) -> Iterator[Batch]:
         """The central excerpts of the held-out recordings, with nothing added."""
         pool, size = self.material.validation, self.recipe.batch_size
 
@@ -52,7 +46,7 @@ class Examples:
             excerpts = [(self.reader.excerpt(clip, self.recipe.excerpt_s, 0.5), target) for clip, target in rows]
             return [(audio.downmix(wave), target, 1.0, np.zeros(0)) for wave, target in excerpts if wave is not None]
 
-        yield from (_collate(examples) for examples in map(read, range(0, len(pool.clips), size)) if examples)
+        return map(_collate, filter(None, _read_ahead(read, range(0, len(pool.clips), size), threads)))
 
     def _example(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, float, np.ndarray]:
         source = _draw(self._pool_edges, rng)
@@ -100,6 +94,16 @@ class Examples:
             return audio.downmix(samples)
         left = rng.random()
         return left * samples[:, 0] + (1 - left) * samples[:, 1]
+
+
+def _read_ahead(read: Callable[[int], Part], numbers: Iterable[int], threads: int) -> Generator[Part, None, None]:
+    """`map` in threads, which stay only a little ahead of the consumer."""
+    with ThreadPoolExecutor(threads) as pool:
+        jobs = (pool.submit(read, number) for number in numbers)
+        ahead = deque(itertools.islice(jobs, threads + 1))
+        while ahead:
+            yield ahead.popleft().result()
+            ahead.extend(itertools.islice(jobs, 1))
 
 
 def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:

@@ -26,6 +26,7 @@ from kitlib.training.speed import speed_up
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 CHECKPOINT_EVERY_S = 600
+_OVERRUN_S = 2  # a validation may take this from the time that is kept for the export
 _PRETRAINED = ("predictor.body.", "frontend.band_norm.")
 
 
@@ -43,6 +44,7 @@ class Trainer:
     ) -> None:
         self.examples, self.recipe, self.loss, self.extra = examples, examples.recipe, loss, extra
         self.checkpoint, self.replica, self.on_gpu = checkpoint, replica, replica.device.type == "cuda"
+        self.readers = usable_cores() if self.on_gpu else 1  # threads; on a CPU, the cores are for the model
         self.model = model.to(replica.device).train()
         if not self.on_gpu:
             speed_up(model)
@@ -99,27 +101,29 @@ class Trainer:
     def fit(self, deadline: float) -> None:
         """Train until the schedule ends, or up to `deadline` on the monotonic clock, and leave a checkpoint."""
         recipe, progress, (rank, replicas, _) = self.recipe, self.progress, self.replica
-        began = saved = now = time.monotonic()
-        done_before, step_s = progress.done, 0.0
-        validation_steps = len(self.examples.material.validation.clips) / recipe.batch_size * replicas
-        batches = self.examples.batches(progress.step, usable_cores() if self.on_gpu else 1, rank, replicas)
+        began = saved = time.monotonic()
+        first_step, done_before, step_s, validation_s = progress.step, progress.done, 0.0, 0.0
+        validation_batches = len(self.examples.material.validation.clips) / recipe.batch_size * replicas
+        batches = self.examples.batches(progress.step, self.readers, rank, replicas)
         bar = tqdm(total=1000, initial=int(1000 * progress.done), disable=rank > 0, mininterval=5, smoothing=0,
                    bar_format="{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}")  # fmt: skip
         with contextlib.closing(batches), bar:
             while True:
-                now = time.monotonic()
-                # Validating a batch takes no longer than half a training step.
-                spare = deadline - now - step_s * (1 + validation_steps / 2)
-                if not recipe.steps and progress.step:
-                    left = (1 - done_before) * max(0, spare) / (max(0, spare) + now - began + 1e-9)
-                    progress.done = max(progress.done, 1 - left)
-                spare, progress.done, now = self.replica.agree((spare, progress.done, now))
-                due = progress.step > progress.validated_at and (
-                    progress.step % recipe.validate_every == 0 or progress.done >= 1
-                )
-                if due and (spare > 0 or progress.done >= 1):
+                now, taken = time.monotonic(), progress.step - first_step
+                # Until it has been timed, a validation is taken to need half a training step per batch.
+                to_validate = validation_s or step_s * validation_batches / 2
+                if not recipe.steps and taken > 1:
+                    to_train = max(0, deadline - now - step_s - min(to_validate, (deadline - began) / 10))
+                    progress.done = max(progress.done, 1 - (1 - done_before) * to_train / (to_train + now - began))
+                in_time, progress.done = self.replica.agree((now + to_validate < deadline + _OVERRUN_S, progress.done))
+                over = progress.done >= 1
+                due = progress.step > progress.validated_at and (over or progress.step % recipe.validate_every == 0)
+                if due:
+                    if taken and not in_time:
+                        break  # resuming starts with this validation
                     self.validate()
-                if progress.done >= 1 or (spare <= 0 and progress.step):
+                    validation_s = time.monotonic() - now
+                if progress.done >= 1 or (taken and self.replica.agree(time.monotonic() + step_s >= deadline)):
                     break
                 if rank == 0 and (due or now - saved > CHECKPOINT_EVERY_S):
                     save_checkpoint(self.checkpoint, progress, *self.stored)
@@ -128,16 +132,18 @@ class Trainer:
                 asked = time.monotonic()
                 batch = next(batches)
                 progress.waited += time.monotonic() - asked
-                loss = self.step(batch).item()
+                loss = self.replica.mean(self.step(batch))
                 if not math.isfinite(loss):
                     raise KitError(f"The loss became {loss} at step {progress.step}. Try a lower learning_rate.")
                 took = time.monotonic() - asked
-                step_s = 0.8 * step_s + 0.2 * took if step_s else took
+                step_s = 0.8 * step_s + 0.2 * took if taken > 1 else took  # the first step is a slow one
                 progress.seconds, progress.loss_sum = progress.seconds + took, progress.loss_sum + loss
                 if recipe.steps:
                     progress.done = progress.step / recipe.steps
                 bar.set_postfix_str(f"step {progress.step}, loss {loss:.3f}", refresh=False)
                 bar.update(int(1000 * progress.done) - bar.n)
+            if not recipe.steps and taken > 1:
+                progress.done = 1.0  # its time is up, which is all that its schedule asks
             bar.update(int(1000 * progress.done) - bar.n)
         if rank == 0:
             save_checkpoint(self.checkpoint, progress, *self.stored)
@@ -157,15 +163,15 @@ class Trainer:
     @torch.no_grad()
     def _held_out_scores(self) -> tuple[float | None, float | None]:
         model, outputs = self.result.eval(), []
-        for batch in self.examples.validation_batches():
-            waves = batch.waves.to(self.replica.device)
+        for batch in self.examples.validation_batches(self.readers):
+            batch = batch.to(self.replica.device)
             with torch.autocast(self.replica.device.type, torch.float16, enabled=self.on_gpu):
-                outputs.append((model(waves).cpu(), batch.targets))
+                outputs.append((model(batch.waves), batch.targets))
         self.model.train()
         if not outputs:
             return None, None
         logits, targets = map(torch.cat, zip(*outputs))
-        auc = macro_auc(targets.numpy() > 0, logits.numpy())
+        auc = macro_auc(targets.cpu().numpy() > 0, logits.cpu().numpy())
         return self.loss(logits, targets).mean().item(), None if math.isnan(auc) else auc
 
     def check_wiring(self) -> None:

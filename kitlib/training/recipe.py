@@ -146,12 +146,12 @@ _B0 = Recipe(
     n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
     predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
     compression="log", compression_a=5, learn_compression=False,
-    excerpt_s=5, context_s=5, margins=False, n_folds=5,
+    excerpt_s=5, context_s=5, margins=False,
     balance=0.5, equal_levels=True, noise_mix=0.8, mixup=0.5,
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
 )  # fmt: skip
 _CPU = _B0.replace(
-    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, n_folds=10,
+    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4,
     loss="softmax", balance=1, crops=3, secondary_target=0, site_noise=0.6, noise_only=0.05, soundscape_share=0.15,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
@@ -163,7 +163,7 @@ RECIPES = {
     "b0": _B0,
     "cpu": _CPU,
     "gpu": _CPU.replace(
-        predictor="tf_efficientnetv2_s.in21k", stages=0, n_folds=5,
+        predictor="tf_efficientnetv2_s.in21k", stages=0,
         n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
         balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
         steps=30_000, batch_size=64, learning_rate=1e-3, average_weights=0.999,

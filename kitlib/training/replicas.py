@@ -29,6 +29,12 @@ class Replica(NamedTuple):
             distributed.broadcast_object_list(values, 0)
         return values[0]
 
+    def mean(self, value: torch.Tensor) -> float:
+        """The mean of a scalar over the replicas."""
+        if self.total > 1:
+            distributed.all_reduce(value)
+        return value.item() / self.total
+
 
 def run_replicas(work: Callable[[Replica], Result], processes: int) -> Result:
     """Call `work` in each replica, and return this process's result. Under torchrun, its replicas are the ones."""
@@ -47,6 +53,9 @@ def run_replicas(work: Callable[[Replica], Result], processes: int) -> Result:
         others = torch.multiprocessing.spawn(_follow, arguments, processes - 1, join=False)
         try:
             return _join(work, 0, *arguments[1:])
+        except RuntimeError:
+            others.join(10)  # raises the cause, if another replica failed first
+            raise
         finally:
             for process in others.processes:
                 process.join(10)

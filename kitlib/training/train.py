@@ -1,12 +1,11 @@
 """Training a run: its identity, its folder, its time limit and its export."""
 
 import functools
-import inspect
 import math
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +38,7 @@ from kitlib.training.export import export
 from kitlib.training.loop import Augmentation, Trainer
 from kitlib.training.losses import LOSSES, Loss
 from kitlib.training.material import Material, gather
+from kitlib.training.own_code import describe_code
 from kitlib.training.progress import checkpoint_step, save_tensors
 from kitlib.training.recipe import Recipe, get_recipe
 from kitlib.training.replicas import Replica, run_replicas
@@ -109,15 +109,22 @@ def train(
     start = Path(weights).expanduser() if weights else None
     if start and not start.exists():
         raise KitError(f"The weights {start} do not exist.")
+    if start and start.name == "model.safetensors" and start.with_name("run.json").exists():
+        start = start.parent  # as a run, so that what it has heard is inherited
     ancestor = Run.open(start) if start and start.is_dir() else None
 
     inherited = ancestor.seen if ancestor else frozenset[str]()
     material = gather(competition, recipe, fold, noise_dir, pseudo_labels, strong_labels, inherited)
-    own_code = {"predictor": predictor, "loss": loss, "augmentation": augmentation}
+    layers = predictor(recipe.bands, 2) if predictor else None
+    own_code = {
+        "predictor": layers,
+        "loss": loss,
+        "augmentation": augmentation,
+    }
     settings = {
         "recipe": recipe.to_json(),
         "seed": seed,
-        "custom": {name: _describe(code) for name, code in own_code.items() if code},
+        "custom": {name: describe_code(code) for name, code in own_code.items() if code is not None},
     }
     identity = settings | {"fold": fold, "data": material.fingerprint()}
     identity["weights"] = start and file_digest(start / "model.safetensors" if ancestor else start)
@@ -130,14 +137,6 @@ def train(
     minutes = max_minutes or (math.inf if recipe.steps else DEFAULT_MINUTES)
     job = _Job(folder, recipe, material, info, start, started + 60 * minutes, predictor, loss, augmentation)
     return run_replicas(functools.partial(_train_replica, job, resume_from), processes)
-
-
-def _describe(code: Callable) -> str:
-    """A digest of a user's function or class, so that editing it makes another run."""
-    try:
-        return fingerprint(inspect.getsource(code))
-    except (OSError, TypeError):
-        return getattr(code, "__qualname__", type(code).__qualname__)
 
 
 def _claim_folder(job: _Job, resume_from: Sequence[StrPath]) -> None:

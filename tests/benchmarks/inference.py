@@ -3,6 +3,7 @@
 python tests/benchmarks/inference.py [FOLDER_OF_ONE_MINUTE_OGG_FILES]
 """
 
+import copy
 import sys
 import tempfile
 import warnings
@@ -33,13 +34,13 @@ from kitlib.training.export import export
 CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
 
 
-def kit(name, scratch, **rule):
+def kit(name, scratch, overlap=False, **overrides):
     """A recipe's model, and its scorer."""
-    recipe, folder = kitlib.get_recipe(name), Path(tempfile.mkdtemp(dir=scratch))
+    recipe, folder = kitlib.get_recipe(name, **overrides), Path(tempfile.mkdtemp(dir=scratch))
     model = kitlib.build_model(recipe, len(CLASSES), pretrained=False).eval()
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
     spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
-    blend = Blend(Edition(), CLASSES, CLASSES, [], [Stage([1.0])], Rule(**rule))
+    blend = Blend(Edition(), CLASSES, CLASSES, [], [Stage([1.0])], Rule(overlap=overlap, two_level=name == "vanilla"))
     return model, Scorer(Bundle(blend, [[(folder / "model.onnx", spec)]]))
 
 
@@ -94,7 +95,9 @@ def excerpt_by_excerpt(model, files):
 def report(seconds, minutes, comparisons):
     for peer, (ours, target) in comparisons.items():
         times = f"{seconds[peer] / minutes:.3f} against {seconds[ours] / minutes:.3f} s per audio minute"
-        print(f"{peer}: {times}, ratio {seconds[peer] / seconds[ours]:.2f} (target {target})", flush=True)
+        print(
+            f"{peer} against {ours}: {times}, ratio {seconds[peer] / seconds[ours]:.2f} (target {target})", flush=True
+        )
 
 
 def share_of_peak(scratch):
@@ -130,8 +133,17 @@ def main(scratch):
     report(medians(contestants), sum(soundfile.info(file).duration for file in files) / 60, comparisons)
 
     files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
-    contestants = {"vanilla by excerpts": lambda: excerpt_by_excerpt(model, files), "kit": lambda: score(scorer, files)}
-    report(medians(contestants), 10 * CORES, {"vanilla by excerpts": ("kit", 5)})
+    shorter, as_built = kit("vanilla", scratch, context_s=60)[1], copy.deepcopy(model)
+    as_built.to(memory_format=torch.contiguous_format)
+    contestants = {
+        "vanilla by excerpts": lambda: excerpt_by_excerpt(as_built, files),
+        "the same, channels last": lambda: excerpt_by_excerpt(model, files),
+        "kit": lambda: score(scorer, files),
+        "kit, context_s=60": lambda: score(shorter, files),
+    }
+    seconds = medians(contestants, 1)
+    for ours in ("kit", "kit, context_s=60"):
+        report(seconds, 10 * CORES, {"vanilla by excerpts": (ours, 5), "the same, channels last": (ours, 5)})
     share_of_peak(scratch)
 
 
