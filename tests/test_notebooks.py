@@ -76,9 +76,8 @@ def test_the_way_through_on_real_2021_audio(real_data, tmp_path):
     run_notebook("submission/inference.ipynb", tmp_path, data_dir=tmp_path / "test", bundle_dir=tmp_path / "bundle")
     submitted = pd.read_csv(tmp_path / "submission.csv")
     assert list(submitted.columns) == ["row_id", "birds"]
-    assert sorted(submitted["row_id"]) == sorted(
-        pd.read_csv(real_data / "mini-2021/train_soundscape_labels.csv")["row_id"]
-    )
+    labelled = pd.read_csv(real_data / "mini-2021/train_soundscape_labels.csv")["row_id"]
+    assert set(submitted["row_id"]) ^ set(labelled) == {"10_BLKFR_470", "7_ORANGE_305"}  # audio past the last label
     assert set(submitted["birds"].str.split().sum()) <= {
         "nocall",
         *kitlib.read_competition(real_data / "mini-2021").classes,

@@ -14,6 +14,7 @@ from kitlib.inference.windows import ABSENT, Rule, Scores, Stage, answer, averag
 MIN_GAIN = 0.002  # a step must earn this much: validation sets are small, and every choice fits their noise a little
 PAPER_THRESHOLDS = (-1.5, 0.0)  # probabilities of 0.18 and 0.5
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
+_NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
 
 
 class Plan(NamedTuple):
@@ -56,11 +57,10 @@ def tune_thresholds(
 
 def retune(held: HeldOut, members: Sequence[Scores], rule: Rule, stage: Stage) -> tuple[Stage, float]:
     """A quick `tune_thresholds` for a blend that differs by one member from the one that `stage` was tuned for."""
-    blended, shifts = (
-        [average(members, stage.weights)],
-        [0, -0.5, 0.5, -1, 1] if METRICS[held.metric].decisions else [0],
-    )
-    trials = [Stage([1.0], stage.window_threshold + shift, stage.species_threshold) for shift in shifts]
+    blended, shifts = [average(members, stage.weights)], _NEARBY if METRICS[held.metric].decisions else _NEARBY[:1]
+    trials = [
+        Stage([1.0], stage.window_threshold + window, stage.species_threshold + species) for window, species in shifts
+    ]
     return max(((trial, judge(held, blended, rule, trial)) for trial in trials), key=lambda pair: pair[1])
 
 

@@ -41,7 +41,9 @@ def score_against_time(blend: Blend) -> Figure:
         axes.annotate("+ " * bool(number) + text(member.name), point, (4, 6), textcoords="offset points", fontsize=8)
     axes.margins(0.2)
     axes.set(
-        xlabel=f"projected CPU minutes (limit: {report['limit_minutes']:g})", ylabel=report["metric"], xlim=(0, None)
+        xlabel=f"projected CPU minutes (limit: {report['limit_minutes']:g})",
+        ylabel=report["metric"],
+        xlim=(0, 1.4 * minutes[-1]),
     )
     axes.set_title("Each prefix of the blend, on the files that it was tuned on" if scores else "No held-out files")
     return figure
