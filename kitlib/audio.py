@@ -14,6 +14,8 @@ from kitlib.storage import StrPath
 
 RATE = 32_000
 SUFFIXES = (".ogg", ".oga", ".opus", ".wav", ".flac", ".mp3", ".aif", ".aiff")
+# libsndfile cannot decode these. They are found all the same, so that they are listed rather than passed over.
+_UNREADABLE = (".m4a", ".aac", ".wma")
 # libsndfile lands on the wrong sample inside the last Ogg page, which holds at most 255 packets of 1024 samples.
 _LAST_PAGE = 255 * 1024
 _BLOCK_SAMPLES = 1 << 21
@@ -23,7 +25,7 @@ _RESAMPLER_RUN_UP_S, _MP3_RUN_UP_S = 0.05, 2
 
 def is_audio(name: str) -> bool:
     """Whether a file name is one of audio. Hidden files, such as macOS's `._` companions, are not."""
-    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
+    return name.lower().endswith(SUFFIXES + _UNREADABLE) and not name.startswith(".")
 
 
 def audio_in(folder: StrPath) -> list[Path]:

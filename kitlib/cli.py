@@ -22,6 +22,7 @@ _TEMPLATES = ("notebooks/*.ipynb", "datasets/*/dataset-metadata.json", "submissi
 
 def init(folder: Path) -> None:
     """Lay out a workspace. Files that are there already stay as they are."""
+    (folder / "work").mkdir(parents=True, exist_ok=True)
     for source in (path for pattern in _TEMPLATES for path in sorted(templates().glob(pattern))):
         target = folder / source.relative_to(templates())
         if os.path.lexists(target):

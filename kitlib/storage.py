@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kitlib.errors import KitError
+from kitlib.errors import KitError, listing
 
 StrPath = str | os.PathLike[str]
 FORMAT = 1
@@ -73,9 +73,9 @@ def atomic_folder(folder: StrPath, kind: str) -> Iterator[Path]:
     """
     folder = Path(folder).resolve()
     recover(folder)
-    present = {path.name for path in folder.glob("*")} - {"dataset-metadata.json"}
+    present = {path.name for path in folder.glob("*")} - {"dataset-metadata.json", ".DS_Store", ".ipynb_checkpoints"}
     if folder.is_file() or (present and f"{kind}.json" not in present):
-        raise KitError(f"{folder} exists and is not a {kind} folder. Choose an empty or new one.")
+        raise KitError(f"{folder} is not a {kind} folder, and holds {listing(sorted(present))}. Use an empty one.")
     scratch, previous = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.previous")
     for leftover in (scratch, previous):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -34,7 +34,8 @@ def test_the_search_orders_by_worth_and_keeps_to_the_limit():
     assert names(blend) == ["best", "cheap", "dear"]
     assert (np.diff(blend.report["tuning_scores"]) > 0).all() and blend.report["minutes"] == [15, 17.5, 47.5]
     assert [len(stage.weights) for stage in blend.stages] == [1, 2, 3]
-    assert names(search(held, time_limit_minutes=30)) == ["best", "cheap"]
+    shorter = search(held, time_limit_minutes=30)
+    assert names(shorter) == ["best", "cheap"] and shorter.edition.time_limit_minutes == 30
     assert "No member fits" in headline(search(held, time_limit_minutes=0.1))
 
 

@@ -14,7 +14,7 @@ from kaggle_standin import USER, kaggle, use_wheels, write_wheel  # noqa: F401
 
 from kitlib import KitError, cli, workspace
 from kitlib.kaggle import datasets, publish
-from kitlib.kaggle.inputs import recipes_to_start
+from kitlib.kaggle.inputs import Inputs, recipes_to_start
 from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
 from kitlib.kaggle.notebooks import defaults, read_notebook
 from kitlib.kaggle.stage import stage
@@ -302,3 +302,16 @@ def test_the_push_waits_for_the_new_version(small, kaggle):  # noqa: F811
     kaggle.replies["GetDatasetStatus"] = [{"status": "READY"}, {"status": "READY"}, {"status": "BLOBS_RECEIVED"}]
     publish.publish(small)
     assert kaggle.calls[: kaggle.calls.index("SaveKernel")].count("GetDatasetStatus") == 4
+
+
+def test_only_a_competitions_own_folder_becomes_its_slug(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("mine", "work"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "mine" / "train.csv").write_text("primary_label,filename\na,a/1.ogg\n")
+    inputs = Inputs(tmp_path, "you", [], [])
+    with pytest.raises(KitError, match="on this machine only"):
+        inputs.translate("data_dir", "mine")
+    with pytest.raises(KitError, match="neither a path here"):
+        inputs.translate("weights", "work/runs/frist")
+    assert inputs.translate("edition", {"test_dir": "test_audio"}) == {"test_dir": "test_audio"}

@@ -167,6 +167,8 @@ def test_save_load_and_predict(study, sets, tmp_path):
     assert for_long == for_bird > for_quiet
     with pytest.raises(KitError, match="absent.wav: no such file"):
         model.predict([tmp_path / "absent.wav"])
+    with pytest.warns(UserWarning, match="absent.wav: no such file"):
+        np.testing.assert_equal(model.predict([tmp_path / "absent.wav", tmp_path / "bird.wav"]), [np.nan, for_bird])
 
 
 @pytest.mark.parametrize(

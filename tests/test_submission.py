@@ -163,9 +163,10 @@ class SimulatedWorkers:
     ("seconds", "members", "complete"),
     [
         (lambda now: 3.3, 8, True),
-        (lambda now: 6.6, 5, True),  # half speed
+        (lambda now: 6.6, 4, True),  # half speed: five would fit, but for the time that it takes to be sure
         (lambda now: 33, 1, True),  # a tenth
         (lambda now: 3.3 if now < 2000 else 33, 1, True),  # slows down on the way
+        (lambda now: 4.7 if now < 70 or 2000 < now < 2120 else 3.6, 8, True),  # two slow spells, at 80% of the limit
         (lambda now: 330, 1, False),
         (lambda now: 9 if now == 0 else 3.3, 8, True),  # only the first files are slow
     ],

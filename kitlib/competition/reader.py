@@ -106,7 +106,7 @@ def _list_species_folders(folder: Path) -> pd.DataFrame:
     if len(with_audio) < max(2, len(children) / 2):
         raise KitError(
             f"{folder} is not a competition folder: it has no sample_submission.csv, train.csv or "
-            "train_metadata.csv, and it is not a folder with a sub-folder of audio per species."
+            "train_metadata.csv, and it is not a folder with audio directly in a sub-folder per species."
         )
     rows = [(child.name, file.relative_to(folder).as_posix()) for child in children for file in audio.audio_in(child)]
     return pd.DataFrame(rows, columns=["primary_label", "filename"], dtype=object)

@@ -89,11 +89,11 @@ class Form:
         return [max(fewest, len(scored[file])) if file in scored else usual for file in files]
 
     def _listed_rows(self, files: Sequence[Path]) -> list[str] | None:
-        """The sample's rows, where it is the full one that lists every test file, or where there are no files."""
+        """The sample's rows, where it is a full one that lists most test files, or where there are no files."""
         if self.sample is None or (files and len(self.sample) <= _VISIBLE_SAMPLE_ROWS):
             return None
         rows = list(self.sample["row_id"])
-        return rows if {self.row_ids(file, 1)[0] for file in files} <= set(rows) else None
+        return rows if 2 * len({self.row_ids(file, 1)[0] for file in files} & set(rows)) >= len(files) else None
 
     def _cells(self, values: np.ndarray) -> pd.DataFrame:
         if self.edition.form == "labels":

@@ -55,6 +55,7 @@ def search(
         fixed = fixed | {"two_level": False}
     if not limit > 0:
         raise KitError(f"time_limit_minutes must be positive, not {time_limit_minutes!r}.")
+    edition = edition.with_settings(time_limit_minutes=limit)  # the offline run keeps to it too
     # Minutes that each candidate needs for the hidden set.
     audio_minutes = edition.test_files * edition.test_file_s / 60
     costs = np.array([candidate.member.seconds for candidate in held.candidates]) * audio_minutes / 60 / KAGGLE_CORES

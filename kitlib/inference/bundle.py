@@ -18,7 +18,7 @@ from kitlib.inference.probe import check_export
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import count_windows
 from kitlib.inference.windows import Scores, member_scores
-from kitlib.storage import StrPath, atomic_folder, read_document, relative_name, write_manifest
+from kitlib.storage import StrPath, atomic_folder, fingerprint, read_document, relative_name, write_manifest
 
 
 class Scored(NamedTuple):
@@ -60,6 +60,11 @@ class Bundle:
         for path, spec in (entry for member in networks for entry in member):
             read_weights(path, spec.sha256)
         return cls(blend, networks)
+
+    def __str__(self) -> str:
+        """Enough to tell, from a log, which bundle ran."""
+        names = ", ".join(member.name for member in self.blend.members)
+        return f"Bundle {fingerprint(self.blend.to_json())[:8]} ({names})"
 
 
 class Scorer:

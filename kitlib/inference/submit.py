@@ -44,6 +44,7 @@ def write_submission(
     started, folder, output = started or time.monotonic(), Path(data_dir).expanduser(), Path(output).expanduser()
     bundle = Bundle.open(bundle_dir)
     blend = bundle.blend
+    print(bundle)
     form = Form.of_folder(folder, blend.edition, blend.classes, blend.scored_classes)
     refuse_inside(output, folder)
     limit_s = 60 * (blend.edition.time_limit_minutes if time_limit_minutes is None else time_limit_minutes)

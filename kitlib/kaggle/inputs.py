@@ -11,9 +11,9 @@ from kitlib.competition.reader import read_competition
 from kitlib.errors import KitError
 from kitlib.kaggle.datasets import Dataset, by_content
 from kitlib.training.noise import noise_files
-from kitlib.training.recipe import Recipe, get_recipe
+from kitlib.training.recipe import Recipe, apply_variation, get_recipe
 
-_PATH_NAMES = re.compile(r".*_dirs?|weights|pseudo_labels|notebook|model|class_map")
+_PATH_NAMES = re.compile(r".*_dirs?|weights|pseudo_labels|strong_labels|notebook|model|class_map")
 _REFERENCE = re.compile(r"([\w-]+/[\w-]+)(/.*)?", re.ASCII)
 # Of a folder, only these travel. A run's probe.npz holds training audio.
 _FOLDER_FILES = {
@@ -35,7 +35,7 @@ class Inputs:
 
     def translate(self, name: str, value: Any) -> Any:
         """A parameter's value as it has to be on Kaggle."""
-        if isinstance(value, dict):
+        if isinstance(value, dict) and name != "edition":
             return {key: self.translate(str(key), inner) for key, inner in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(self.translate(name, inner) for inner in value)
@@ -45,20 +45,22 @@ class Inputs:
         if name == "work_dir":
             raise KitError("Leave work_dir empty: Kaggle keeps only what is written to /kaggle/working.")
         if name in ("data_dir", "competition_dirs"):
-            slug = read_competition(path).edition.slug if path.exists() else value
-            if re.fullmatch(r"[a-z0-9-]+", slug):
+            slug = read_competition(path).edition.slug if (path / "sample_submission.csv").exists() else value
+            if re.fullmatch(r"[a-z0-9-]+", slug) and (
+                slug != value or value.startswith("birdclef-") or not path.exists()
+            ):
                 self.competitions.append(slug)
                 return slug
         if path.exists():
             return self._copy(name, path)
-        if not (reference := _REFERENCE.fullmatch(value)):
+        if not (reference := _REFERENCE.fullmatch(value)) or Path(path.parts[0]).is_dir():
             raise KitError(f"{name}={value!r} is neither a path here nor the owner/slug of something on Kaggle.")
         if reference[1] not in self.kernels + self.datasets:
             (self.kernels if name == "run_dirs" else self.datasets).append(reference[1])
         return value
 
     def _copy(self, name: str, path: Path) -> str:
-        if name in ("weights", "model", "class_map", "notebook") and path.is_file():
+        if name in ("weights", "model", "class_map", "notebook", "strong_labels") and path.is_file():
             file = name + path.suffix
             return f"{self._upload(name, {file: path})}/{file}"
         if name in _FOLDER_FILES:
@@ -120,9 +122,7 @@ def recipes_to_start(parameters: dict[str, Any]) -> list[Recipe]:
     """The recipes of a training notebook's runs, other than those that start from `weights`. All are checked."""
     recipes = []
     for variation in (parameters.get("variations") or {"": {}}).values():
-        run = parameters | variation
-        settings = {name: value for name, value in variation.items() if name in Recipe.__dataclass_fields__}
-        overrides = (parameters.get("overrides") or {}) | variation.get("overrides", {}) | settings
-        recipe = get_recipe(run["recipe"] or "cpu", **overrides)
+        run = apply_variation(parameters, variation)
+        recipe = get_recipe(run["recipe"] or "cpu", **run["overrides"])
         recipes += [] if run.get("weights") else [recipe]
     return recipes

@@ -3,7 +3,11 @@
 from typing import Any
 
 import matplotlib.pyplot as plt
+import pandas as pd
 from matplotlib.figure import Figure
+
+# Names stay text in the notebooks' tables too.
+pd.set_option("display.html.use_mathjax", False)
 
 
 def canvas(

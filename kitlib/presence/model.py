@@ -11,7 +11,7 @@ import pandas as pd
 import xgboost
 
 from kitlib import audio
-from kitlib.errors import KitError
+from kitlib.errors import KitError, listing
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import Features
 from kitlib.storage import StrPath, atomic_folder, file_digest, read_document, recover, write_manifest
@@ -32,10 +32,13 @@ class PresenceModel:
         """One probability per file, (files,), in the order given. A folder stands for its audio files, sorted.
 
         A file of up to 15 s is one clip. A longer one gets the highest probability of its 5 s clips.
+        One that cannot be read gets NaN, and a warning with the cause.
         """
         given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
         files = [str(file) for path in given for file in (audio.find_audio(path) if path.is_dir() else [path])]
-        clips = Extractor(self.features, WHOLE_FILE_S)(files)
+        clips = Extractor(self.features, WHOLE_FILE_S)(files, skip_unreadable=len(files) > 1)
+        if files and clips.empty:
+            raise KitError(f"None of these files can be read as audio: {listing(files)}")
         return pd.Series(self.predict_clips(clips)).groupby(clips["path"]).max().reindex(files).to_numpy(copy=True)
 
     def predict_clips(self, clips: pd.DataFrame) -> np.ndarray:

@@ -33,6 +33,8 @@ def open_sources(
     sets, others = ([path for path in map(input_path, places) if path] for places in (presence_dirs, competition_dirs))
     for place in sets + others:
         refuse_inside(work, place)
+    if not sets and not competition.synthetic and (work / "presence").exists():
+        raise KitError(f"Set presence_dirs: a model of synthetic sets would replace the one in {work / 'presence'}.")
     named = {folder.resolve(): folder for folder in others}
     listed = named.pop(competition.folder.resolve(), None)
     own = [competition] if listed or not (sets and competition.synthetic) else []

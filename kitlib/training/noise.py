@@ -32,7 +32,7 @@ def noise_files(noise_dir: StrPath) -> dict[Path, list[Path]]:
         if table.suffix.lower() in _TABLES:
             tables[_RAVEN_ENDING.sub("", table.stem.lower()).replace("csv-annotations", "flac-audio")].append(table)
     for path in audio.find_audio(noise_dir):
-        named = tables[path.stem.lower()]
+        named = tables[path.stem.lower()] + tables[path.name.lower()]
         files[path] = [table for table in named if table.parent == path.parent] or named
     return files
 

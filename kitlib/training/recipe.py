@@ -180,3 +180,14 @@ def get_recipe(name: str, **overrides: Any) -> Recipe:
     """A named recipe, with some settings changed."""
     check_choice("recipe", name, RECIPES)
     return RECIPES[name].replace(**overrides)
+
+
+def apply_variation(parameters: dict[str, Any], variation: dict[str, Any]) -> dict[str, Any]:
+    """The training notebook's `parameters` for one run of a sweep. A recipe's settings go into `overrides`."""
+    settings = {name: value for name, value in variation.items() if name in Recipe.__dataclass_fields__}
+    overrides = (parameters.get("overrides") or {}) | variation.get("overrides", {}) | settings
+    return (
+        parameters
+        | {name: value for name, value in variation.items() if name not in settings}
+        | {"overrides": overrides}
+    )

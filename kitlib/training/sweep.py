@@ -7,10 +7,10 @@ from typing import Any
 import pandas as pd
 import papermill
 
-from kitlib.errors import KitError
+from kitlib.errors import KitError, check_choice
 from kitlib.inference.run import Run
 from kitlib.storage import StrPath, plain_name
-from kitlib.training.recipe import get_recipe
+from kitlib.training.recipe import Recipe, apply_variation, get_recipe
 
 
 def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir: Path, **shared: Any) -> pd.DataFrame:
@@ -21,11 +21,11 @@ def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir:
     """
     defaults, jobs = papermill.inspect_notebook(notebook), {}
     for name, variation in variations.items():  # all are checked before the first starts
-        parameters = shared | {key: value for key, value in variation.items() if key in defaults}
-        settings = {key: value for key, value in variation.items() if key not in defaults}
-        overrides = shared.get("overrides", {}) | variation.get("overrides", {}) | settings
-        get_recipe(parameters["recipe"], **overrides)
-        jobs[plain_name(name, "run")] = parameters | {"name": name, "overrides": overrides, "work_dir": str(work_dir)}
+        for key in variation:
+            check_choice("parameter or setting", key, [*defaults, *Recipe.__dataclass_fields__])
+        parameters = apply_variation(shared, variation)
+        get_recipe(parameters["recipe"], **parameters["overrides"])
+        jobs[plain_name(name, "run")] = parameters | {"name": name, "work_dir": str(work_dir)}
     (work_dir / "sweep").mkdir(parents=True, exist_ok=True)
     failures = []
     for name, parameters in jobs.items():
