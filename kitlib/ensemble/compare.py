@@ -13,7 +13,7 @@ from kitlib.competition.reader import Competition
 from kitlib.ensemble.heldout import HeldOut, hold_out
 from kitlib.ensemble.search import remove_at_random
 from kitlib.ensemble.timelines import cpu_seconds
-from kitlib.ensemble.tuning import Plan, cross_fit, fit, halves, steps_to_try
+from kitlib.ensemble.tuning import Plan, cross_fit, fit, halves, score_by_halves, steps_to_try
 from kitlib.errors import check_choice
 from kitlib.inference.run import Run
 from kitlib.inference.windows import Rule, Stage
@@ -71,7 +71,7 @@ def step_table(held: HeldOut) -> pd.DataFrame:
     )
     metrics = dict.fromkeys([held.metric, *["pooled_f1"] * decides])
     return pd.DataFrame(
-        {METRICS[m].label: {name: held.score(v, metric=m) for name, v in answers.items()} for m in metrics}
+        {METRICS[m].label: {name: score_by_halves(held, v, m) for name, v in answers.items()} for m in metrics}
     )
 
 

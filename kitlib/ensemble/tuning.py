@@ -106,7 +106,13 @@ def cross_fit(held: HeldOut, make_plan: Callable[[HeldOut], Plan]) -> np.ndarray
     return values
 
 
+def score_by_halves(held: HeldOut, values: np.ndarray, metric: str = "") -> float:
+    """The mean score of the two halves, whose scales differ after `cross_fit`. NaN with fewer than two files."""
+    return float(
+        pd.Series([held.score(values, half[held.file_of], metric) for half in halves(held)], dtype=float).mean()
+    )
+
+
 def cross_score(held: HeldOut, make_plan: Callable[[HeldOut], Plan]) -> float:
-    """The mean score of the two halves of `cross_fit`, whose scales may differ. NaN with fewer than two files."""
-    values = cross_fit(held, make_plan)
-    return float(pd.Series([held.score(values, half[held.file_of]) for half in halves(held)], dtype=float).mean())
+    """How well a way of making plans does on files that it did not see."""
+    return score_by_halves(held, cross_fit(held, make_plan))
