@@ -233,7 +233,7 @@ def test_the_papers_networks_overfit_a_few_real_clips(name, real_data):
     torch.manual_seed(0)
     paths = kitlib.read_competition(real_data / "mini-2026").recordings.drop_duplicates("primary_label")["path"][:3]
     seconds = 1.8 if name in ("vanilla", "resnet") else 0.4
-    waves, targets = torch.stack([torch.tensor(read_excerpt(path, 2, seconds)) for path in paths]), torch.eye(3)
+    waves, targets = torch.stack([torch.tensor(read_excerpt(path, 1, seconds)) for path in paths]), torch.eye(3)
     model = kitlib.build_model(name, 3, pretrained=False)
     optimizer = torch.optim.Adam(model.parameters(), 2e-4, fused=True)
     for _ in range(60):

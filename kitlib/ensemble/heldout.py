@@ -144,6 +144,7 @@ def hold_out(
         for family in families
         if judged and family not in judged
     ]
+    notes += ["No labelled file is new to any run."] * (not judged)
     members = [_member(family, cache) for family in judged or families]
     site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
 

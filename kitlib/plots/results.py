@@ -20,13 +20,13 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
             history, style = run.history.astype(float).set_index("step"), {"color": f"C{number}", "marker": "."}
             losses.plot(history["train_loss"], linestyle=":", **style)
             losses.plot(history["validation_loss"], **style)
-            aucs.plot(history["validation_auc"], label=text(run.name), **style)
-            rates.plot(history["learning_rate"], **style)
+            aucs.plot(history["validation_auc"], **style)
+            rates.plot(history["learning_rate"], label=text(run.name), **style)
     losses.set(title="Loss: training (dotted) and held out", xlabel="step")
     aucs.set(title="Macro AUC, held-out focal recordings", xlabel="step")
     rates.set(title="Learning rate", xlabel="step")
     if aucs.lines:
-        aucs.legend()
+        rates.legend(fontsize=7)
     else:
         figure.suptitle("Stopped before the first validation")
     return figure
