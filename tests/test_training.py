@@ -138,7 +138,7 @@ def test_max_minutes_covers_the_whole_call_on_35000_rows(demo, tmp_path, monkeyp
     run = kitlib.train(
         dataclasses.replace(demo, recordings=rows), RECIPE.replace(steps=0), tmp_path / "run", max_minutes=1
     )
-    assert run.info["state"] == "finished" and 45 < now[0] - 1 <= 60
+    assert run.info["state"] == "finished" and 40 < now[0] - 1 <= 60
     assert run.history["learning_rate"].iloc[-1] < RECIPE.learning_rate / 50
 
 

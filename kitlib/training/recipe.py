@@ -18,7 +18,7 @@ Steps = Annotated[int, 0, math.inf]
 
 @dataclass(frozen=True)
 class Recipe:
-    """The defaults are the Vanilla ConvNet's in Schlüter 2021."""
+    """The defaults are the Vanilla ConvNet's in Schlüter 2021, but for `context_s`."""
 
     # Front end
     n_fft: Annotated[int, 64, 16384] = 1486
@@ -40,7 +40,7 @@ class Recipe:
     pooling: Literal["lme", "max", "mean", "attention"] = "lme"
     sharpness: Positive = 1.0
     learn_sharpness: Literal["fixed", "learned", "per_species"] = "fixed"
-    context_s: Annotated[float, 1, 3600] = 600.0
+    context_s: Annotated[float, 1, 3600] = 30.0  # the paper has 600, which costs group norm and the median score
     margins: bool = True
     # Examples
     excerpt_s: Annotated[float, 1, 600] = 30.0
@@ -140,7 +140,15 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
 
 
 _PANNS = Recipe(
-    n_fft=1024, hop=320, bands=64, fmin=50, compression="log", compression_a=5, median="off", pretrained=True
+    n_fft=1024,
+    hop=320,
+    bands=64,
+    fmin=50,
+    compression="log",
+    compression_a=5,
+    median="off",
+    pretrained=True,
+    context_s=600,
 )
 _B0 = Recipe(
     n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,

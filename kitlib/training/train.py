@@ -45,7 +45,7 @@ from kitlib.training.replicas import Replica, run_replicas
 from kitlib.training.weights import load_checkpoint, load_earlier_run
 
 DEFAULT_MINUTES = 10  # for a recipe that is sized by time
-_CLOSING_S = 6  # for the last checkpoint, and for a notebook to start its kernel and draw its curves
+_CLOSING_S = 10  # for the last checkpoint, and for a notebook to start its kernel and draw its curves
 CHECKPOINT = "checkpoint.safetensors"
 
 

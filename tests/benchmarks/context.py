@@ -18,10 +18,10 @@ competition, rows = kitlib.read_competition(data), {}
 for run in find_runs(run_dirs):
     contexts = {
         "by window": {"context_s": 5, "margin_s": 0, "excerpt_s": 5},
-        "as stored": {},
+        "its excerpt length": {"context_s": run.spec.excerpt_s},
         "whole file": {"context_s": 600},
     }
-    rows[run.name] = {"stored context_s": run.spec.context_s}
+    rows[run.name] = {"excerpt_s": run.spec.excerpt_s}
     for name, changes in contexts.items():
         variant = Run(run.folder, run.info | {"network": run.info["network"] | changes})
         held = hold_out(competition, [variant], work).judged_by("macro_auc")

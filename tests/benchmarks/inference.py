@@ -133,16 +133,16 @@ def main(scratch):
     report(medians(contestants), sum(soundfile.info(file).duration for file in files) / 60, comparisons)
 
     files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
-    shorter, as_built = kit("vanilla", scratch, context_s=60)[1], copy.deepcopy(model)
+    longer, as_built = kit("vanilla", scratch, context_s=600)[1], copy.deepcopy(model)
     as_built.to(memory_format=torch.contiguous_format)
     contestants = {
         "vanilla by excerpts": lambda: excerpt_by_excerpt(as_built, files),
         "the same, channels last": lambda: excerpt_by_excerpt(model, files),
         "kit": lambda: score(scorer, files),
-        "kit, context_s=60": lambda: score(shorter, files),
+        "kit, context_s=600": lambda: score(longer, files),
     }
     seconds = medians(contestants, 1)
-    for ours in ("kit", "kit, context_s=60"):
+    for ours in ("kit", "kit, context_s=600"):
         report(seconds, 10 * CORES, {"vanilla by excerpts": (ours, 5), "the same, channels last": (ours, 5)})
     share_of_peak(scratch)
 
