@@ -203,3 +203,8 @@ def test_an_outside_onnx_model_teaches_and_joins_a_blend(demo, trained, tmp_path
     pack(dataclasses.replace(blend, members=both[1:], stages=stages[:1], rule=Rule()), runs, tmp_path / "own")
     blended, own = (kitlib.predict(tmp_path / name, demo.soundscapes["path"][0]) for name in ("bundle", "own"))
     assert [name for name in demo.classes if not np.allclose(blended[name], own[name])] == ["lowowl", "whithr"]
+
+
+def test_a_lone_file_scores_the_untuned_blend():
+    blend = search(simulated([("good", 1, 20), ("bad", 1, -40)], files=1))
+    assert names(blend)[0] == "good" and blend.report["score"] == 0 and "untuned" in headline(blend)

@@ -84,10 +84,14 @@ def search(
             [s for _, s in prefixes],
             cross_score(held, make_plan),
         )
+    method_of_score = "each half scored by a search on the other"
+    if len(held.files) == 1:  # it has no halves, but can judge a blend that was not tuned on it
+        untuned = Plan(list(range(len(costs))), Stage([1.0] * len(costs), *PAPER_THRESHOLDS), Rule())
+        score, method_of_score = held.score(untuned.answer(held)), "by the untuned blend of all members"
     report = {
         "score": None if math.isnan(score) else score,
         "metric": METRICS[held.metric].label,
-        "scored_on": str(held),
+        "scored_on": f"{held}, {method_of_score}",
         "tuning_scores": curve,
         "minutes": costs[order].cumsum().tolist(),
         "limit_minutes": limit,
@@ -154,9 +158,9 @@ def remove_at_random(held: HeldOut, rule: Rule, trials: int = 3, seed: int = 0) 
 def headline(blend: Blend) -> str:
     """A blend's held-out score in a sentence, with the search's notes."""
     report = blend.report
-    text = "No held-out score: that takes two labelled files that no run and no tuning has seen."
+    text = "No held-out score: that takes a labelled file that no run has heard."
     if report["score"] is not None:
-        text = "Held-out {metric} {score:.3f} on {scored_on}, each half scored by a search on the other."
+        text = "Held-out {metric} {score:.3f} on {scored_on}."
         text = text.format(**report)
     return "\n- ".join([text, *report["notes"]])
 
