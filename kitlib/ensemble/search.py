@@ -45,6 +45,7 @@ def search(
     rule : settings of `Rule` to fix. The others are tuned.
 
     The report's `score` is that of this whole procedure, run on one half of the files and scored on the other.
+    A lone file scores the untuned blend.
     """
     check_choice("search method", method, ("forward", "removal"))
     competition, fixed, notes = held.competition, rule or {}, list(held.notes)
@@ -79,11 +80,8 @@ def search(
     else:
         order, stage, final = make_plan(held)
         prefixes = [fit(held, order[:count], final, stage.weights[:count]) for count in range(1, len(order) + 1)]
-        stages, curve, score = (
-            [plan.stage for plan, _ in prefixes],
-            [s for _, s in prefixes],
-            cross_score(held, make_plan),
-        )
+        stages, curve = [plan.stage for plan, _ in prefixes], [score for _, score in prefixes]
+        score = cross_score(held, make_plan)
     method_of_score = "each half scored by a search on the other"
     if len(held.files) == 1:  # it has no halves, but can judge a blend that was not tuned on it
         untuned = Plan(list(range(len(costs))), Stage([1.0] * len(costs), *PAPER_THRESHOLDS), Rule())
@@ -94,7 +92,6 @@ def search(
         "scored_on": f"{held}, {method_of_score}",
         "tuning_scores": curve,
         "minutes": costs[order].cumsum().tolist(),
-        "limit_minutes": limit,
         "notes": notes,
     }
     members = [held.candidates[index].member for index in order]
@@ -113,9 +110,8 @@ def _forward(
     blended, worth = held.scores(first, rule), {index: math.inf for index in singles if index != first}
 
     def score_with(index: int, weight: float) -> float:
-        return retune(held, [blended, held.scores(index, rule)], rule, stage._replace(weights=[sum(weights), weight]))[
-            1
-        ]
+        trial = stage._replace(weights=[sum(weights), weight])
+        return retune(held, [blended, held.scores(index, rule)], rule, trial)[1]
 
     while worth := {index: value for index, value in worth.items() if costs[[*order, index]].sum() <= budget}:
         # Gains shrink as the blend grows, so after the first round only the most promising are tried again.
@@ -160,8 +156,7 @@ def headline(blend: Blend) -> str:
     report = blend.report
     text = "No held-out score: that takes a labelled file that no run has heard."
     if report["score"] is not None:
-        text = "Held-out {metric} {score:.3f} on {scored_on}."
-        text = text.format(**report)
+        text = "Held-out {metric} {score:.3f} on {scored_on}.".format(**report)
     return "\n- ".join([text, *report["notes"]])
 
 

@@ -41,7 +41,7 @@ def score_against_time(blend: Blend) -> Figure:
         axes.annotate("+ " * bool(number) + text(member.name), point, (4, 6), textcoords="offset points", fontsize=8)
     axes.margins(0.2)
     axes.set(
-        xlabel=f"projected CPU minutes (limit: {report['limit_minutes']:g})",
+        xlabel=f"projected CPU minutes (limit: {blend.edition.time_limit_minutes:g})",
         ylabel=report["metric"],
         xlim=(0, 1.4 * minutes[-1]),
     )
