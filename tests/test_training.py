@@ -1,3 +1,4 @@
+import atexit
 import dataclasses
 import errno
 import functools
@@ -237,16 +238,22 @@ def test_two_processes_stay_equal_see_different_examples_and_resume(demo, tmp_pa
                     file.write(f"{torch.distributed.get_rank()},{self.weight.sum().item()},{image.max().item()}\n")
             return super().forward(image)
 
-    (tmp_path / "script.py").write_text(
-        "import cloudpickle, pathlib; cloudpickle.loads(pathlib.Path('job').read_bytes())()"
-    )
+    def list_threads():
+        with (tmp_path / "threads").open("a") as file:
+            print(*(path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")), file=file)
 
     def job():
+        atexit.register(list_threads)  # before the kit's, so that it runs after
         kitlib.train(demo, RECIPE, tmp_path / "torchrun", predictor=Spy)
 
     (tmp_path / "job").write_bytes(cloudpickle.dumps(job))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    subprocess.run([*torchrun, "--master-port=29731", "script.py"], cwd=tmp_path, check=True)
+    (tmp_path / "script.py").write_text(
+        "import cloudpickle, pathlib; cloudpickle.loads(pathlib.Path('job').read_bytes())()"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    any_free_port = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    subprocess.run([*torchrun, *any_free_port, "script.py"], cwd=tmp_path, check=True)
+    assert "gloo" not in (tmp_path / "threads").read_text()  # left running, they can abort a finished run
     first, second = (rows.to_numpy()[1:] for _, rows in pd.read_csv(log, header=None).groupby(0))
     assert len(set(first[:, 1])) == 9 and (first[:, 1] == second[:, 1]).all() and (first[:, 2] != second[:, 2]).all()
 

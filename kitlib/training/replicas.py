@@ -1,5 +1,6 @@
 """Several GPUs or machines, on torch.distributed: started from a notebook, or by torchrun."""
 
+import atexit
 import os
 import tempfile
 from collections.abc import Callable
@@ -42,6 +43,7 @@ def run_replicas(work: Callable[[Replica], Result], processes: int) -> Result:
         rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         if not distributed.is_initialized():  # it stays up: torchrun's store cannot start a second group
             distributed.init_process_group(_backend())
+            atexit.register(_leave)
         return work(Replica(rank, count, _device(local_rank)))
     if processes == 1:
         return work(Replica(0, 1, _device(0)))
@@ -73,8 +75,14 @@ def _join(work: Callable[[Replica], Result], rank: int, count: int, address: str
     try:
         return work(Replica(rank, count, device))
     finally:
-        distributed.destroy_process_group()
+        _leave()
         torch.set_num_threads(threads)
+
+
+def _leave() -> None:
+    """Stop the group's threads. One that frees a tensor while Python shuts down aborts the process."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 def _backend() -> str:
