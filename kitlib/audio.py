@@ -9,8 +9,8 @@ import numpy as np
 import soxr
 
 from kitlib.containers import has_length, open_audio, read_frames
-from kitlib.errors import AudioError, KitError
-from kitlib.storage import StrPath
+from kitlib.errors import AudioError, KitError, listing
+from kitlib.storage import StrPath, as_paths
 
 RATE = 32_000
 SUFFIXES = (".ogg", ".oga", ".opus", ".wav", ".flac", ".mp3", ".aif", ".aiff")
@@ -42,11 +42,11 @@ def audio_in(folder: StrPath) -> list[Path]:
 
 def find_audio(paths: StrPath | Iterable[StrPath]) -> list[Path]:
     """Files and folders as a list of files, each once. Finding none is an error."""
-    given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    given = as_paths(paths)
     found = [file for path in given for file in (audio_in(path) if path.is_dir() else [path])]
     found = [file for file in dict.fromkeys(found) if not file.name.startswith("._")]
     if not any(file.exists() for file in found):
-        raise KitError(f"No audio ({', '.join(SUFFIXES)}) was found in: {', '.join(map(str, given[:5]))}")
+        raise KitError(f"No audio ({', '.join(SUFFIXES)}) was found in: {listing(given)}")
     return found
 
 

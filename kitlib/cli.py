@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.errors import KitError
-from kitlib.kaggle.notebooks import defaults, read_notebook
 from kitlib.kaggle.publish import publish
 from kitlib.kaggle.stage import stage
+from kitlib.notebooks import defaults, read_notebook
 from kitlib.workspace import templates
 
 _TEMPLATES = ("notebooks/*.ipynb", "datasets/*/dataset-metadata.json", "submission/*.ipynb", "submission/*.json")

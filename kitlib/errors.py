@@ -1,7 +1,8 @@
 """The error that users can mend, and the wording that goes with it."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 
 class KitError(ValueError):
@@ -33,3 +34,8 @@ def listing(items: Iterable[object], most: int = 5) -> str:
     names = [str(item) for item in items]
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return (", ".join(names[:most]) or "none") + more
+
+
+def listing_causes(failures: Mapping[Any, str]) -> str:
+    """The first few files that failed, each with its cause."""
+    return listing((f"{file} ({cause})" for file, cause in failures.items()), 3)

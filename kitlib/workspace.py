@@ -72,6 +72,11 @@ def input_path(value: StrPath) -> Path | None:
     return path if path.is_absolute() or path.exists() or not mounts.attached() else mounts.resolve(str(value))
 
 
+def default_recipe(competition: Competition) -> str:
+    """The recipe for a notebook that names none."""
+    return "demo" if competition.synthetic else "cpu"
+
+
 def training_minutes(max_minutes: float | None, sized_by_time: bool) -> float | None:
     """The time limit to train under: on Kaggle, no more than is left of the session."""
     if not mounts.attached() or isinstance(max_minutes, str) or (max_minutes is None and sized_by_time):

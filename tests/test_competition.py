@@ -175,3 +175,25 @@ def test_geography():
     assert geography.distance_weights(recordings, (0, 0), 3)[2] == pytest.approx(0.5**0.5, abs=1e-4)
     with pytest.raises(KitError, match="no coordinates"):
         geography.species_near(recordings[3:], (0, 0))
+
+
+def test_a_label_in_another_case_or_unicode_form_is_its_class(tmp_path):
+    composed, decomposed = "M\u00f6we", "MO\u0308WE"
+    train = f"primary_label,secondary_labels,filename\n{decomposed},,x/a.ogg\nb,{decomposed},b/b.ogg\n"
+    competition = kitlib.read_competition(write(tmp_path, sample_submission=f"row_id,{composed},b\n", train=train))
+    assert list(competition.recordings["primary_label"]) == [composed, "b"]
+    assert competition.recordings["secondary_labels"][1] == (composed,) and not competition.foreign_labels
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ({"window_s": 0}, "window_s must be a number above 0, not 0"),
+        ({"test_files": 1.5}, "test_files must be a whole number from 1, not 1.5"),
+        ({"form": "column"}, "Did you mean 'columns'"),
+        ({"slug": 2026}, "slug must be a str"),
+    ],
+)
+def test_an_editions_settings_are_checked(setting, cause):
+    with pytest.raises(KitError, match=cause):
+        EDITIONS[2026].replace(**setting)

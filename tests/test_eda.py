@@ -52,12 +52,12 @@ def test_the_audit_finds_each_flaw_and_nothing_else(flawed, decode_all):
         "silent file": ["train_audio/a/silent.wav"],
         "duplicate file": ["train_audio/b/copy.flac"],
         "file not in the table": ["train_audio/a/stray.wav"],
-        "label outside the class list": ["train.csv", "train_soundscapes_labels.csv"],
+        "label outside the class list": ["zz", "yy"],
         "class with no recording": ["c"],
         "class with no held-out recording": ["b"],
         "class in no labelled window": ["c"],
     }
-    assert all(word in " ".join(findings["detail"]) for word in ("as train_audio/a/good.wav", "zz", "yy"))
+    assert all(word in " ".join(findings["detail"]) for word in ("as train_audio/a/good.wav", "train.csv", "labels"))
 
 
 def test_pictures_count_right_and_names_stay_text(flawed):

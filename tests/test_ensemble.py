@@ -9,7 +9,8 @@ from simulated import simulated
 import kitlib
 from kitlib import KitError
 from kitlib.ensemble import compare
-from kitlib.ensemble.heldout import hold_out, unheard_groups
+from kitlib.ensemble.fairness import unheard_groups
+from kitlib.ensemble.heldout import hold_out
 from kitlib.ensemble.pseudo import PseudoLabels, pseudo_label, sharpen
 from kitlib.ensemble.search import headline, remove_at_random, search
 from kitlib.ensemble.tuning import Plan, fit

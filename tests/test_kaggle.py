@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import subprocess
 import time
 import zipfile
 from pathlib import Path
@@ -16,8 +17,8 @@ from kitlib import KitError, cli, workspace
 from kitlib.kaggle import datasets, publish
 from kitlib.kaggle.inputs import Inputs, recipes_to_start
 from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
-from kitlib.kaggle.notebooks import defaults, read_notebook
 from kitlib.kaggle.stage import stage
+from kitlib.notebooks import defaults, read_notebook
 
 TRAIN = "notebooks/03_train.ipynb"
 LAYOUTS = {"old": lambda kind, name: name.rpartition("/")[2], "new": lambda kind, name: f"{kind}/{name}"}
@@ -315,3 +316,10 @@ def test_only_a_competitions_own_folder_becomes_its_slug(tmp_path, monkeypatch):
     with pytest.raises(KitError, match="neither a path here"):
         inputs.translate("weights", "work/runs/frist")
     assert inputs.translate("edition", {"test_dir": "test_audio"}) == {"test_dir": "test_audio"}
+
+
+def test_the_printed_commands_replace_a_dataset_that_exists(small, kaggle):  # noqa: F811
+    kaggle.datasets[small.datasets[0].id] = {"version": 3, "files": {"old.txt": b""}}
+    commands = str(small).partition("kaggle competitions submit")[0]
+    subprocess.run(commands, shell=True, check=True, capture_output=True)
+    assert "a.txt" in kaggle.datasets[small.datasets[0].id]["files"] and small.id in kaggle.kernels

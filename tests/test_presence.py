@@ -68,13 +68,15 @@ def test_bad_sets_are_explained(tmp_path, rows, message):
     [
         ({"max_clip": 5}, "Did you mean 'max_clips'"),
         ({"repeats": 3}, "must be a list"),
+        ({"repeats": [3, 3]}, "must be a list of 3"),
+        ({"grid_trees": []}, "must not be empty"),
         ({"thresholds": [75, 90]}, "from 0 to 1"),
         ({"first_learners": ["xgbost"]}, "Did you mean 'xgboost'"),
     ],
 )
 def test_bad_settings_are_explained(overrides, message):
     with pytest.raises(KitError, match=message):
-        Settings.with_overrides(overrides)
+        Settings().replace(**overrides)
 
 
 def test_the_demo_stays_out_of_a_model_of_named_sets(sets, demo, tmp_path):
@@ -165,10 +167,9 @@ def test_save_load_and_predict(study, sets, tmp_path):
         soundfile.write(tmp_path / f"{name}.wav", samples, 16_000)
     for_bird, for_long, for_quiet = model.predict(tmp_path)
     assert for_long == for_bird > for_quiet
-    with pytest.raises(KitError, match="absent.wav: no such file"):
+    with pytest.raises(KitError, match=r"absent.wav \(no such file"):
         model.predict([tmp_path / "absent.wav"])
-    with pytest.warns(UserWarning, match="absent.wav: no such file"):
-        np.testing.assert_equal(model.predict([tmp_path / "absent.wav", tmp_path / "bird.wav"]), [np.nan, for_bird])
+    np.testing.assert_equal(model.predict([tmp_path / "absent.wav", tmp_path / "bird.wav"]), [np.nan, for_bird])
 
 
 @pytest.mark.parametrize(
@@ -182,12 +183,22 @@ def test_a_changed_model_is_refused(study, tmp_path, change, message):
         PresenceModel.load(path.parent)
 
 
-def test_an_unreadable_recording_is_named_and_skipped(study, demo, tmp_path):
+def test_an_unreadable_recording_is_named_and_skipped(study, demo, tmp_path, capsys):
     for name in ("falwar", "lowowl"):
         shutil.copytree(demo.folder / "train_audio" / name, tmp_path / name)
     (tmp_path / "falwar" / "broken.ogg").write_text("no audio")
-    with pytest.warns(UserWarning, match="broken.ogg"):
-        assert strong_labels(study.model(), kitlib.read_competition(tmp_path))["file"].nunique() == 20
+    assert strong_labels(study.model(), kitlib.read_competition(tmp_path))["file"].nunique() == 20
+    assert "broken.ogg: not readable" in capsys.readouterr().err
+
+
+def test_an_unreadable_labelled_clip_costs_only_itself(sets, tmp_path, capsys):
+    shutil.copytree(sets, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "001.flac").write_text("no audio")
+    labelled = read_labelled([tmp_path])[:4]
+    assert list(gather_clips(labelled, [], Settings(copies=0))["path"]) == list(labelled["path"].drop(1))
+    assert "001.flac: not readable" in capsys.readouterr().err
+    with pytest.raises(KitError, match=r"No clip of the set .*001.flac \(not readable"):
+        gather_clips(labelled[1:2], [], Settings(copies=0))
 
 
 def test_proposals_spare_a_recordings_best_clip(demo, tmp_path):

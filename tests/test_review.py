@@ -74,7 +74,7 @@ def test_planted_mistakes_come_first(plain, demo):
 
 
 def test_where_decisions_are_submitted_a_mistake_is_a_wrong_decision(demo, runs, work):
-    edition = demo.edition.with_settings(metric="row_f1")
+    edition = demo.edition.replace(metric="row_f1")
     result = review(dataclasses.replace(demo, edition=edition), runs, work, work / "blend.json")
     called, truth = result.plan.answer(result.held), result.held.truth
     for cases, wrong in [(result.false_alarms(99), called & ~truth), (result.misses(99), truth & ~called)]:

@@ -2,18 +2,17 @@
 
 import hashlib
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from tqdm import tqdm
 
 from kitlib import audio
 from kitlib.competition.folds import ALWAYS_TRAIN, recording_folds
 from kitlib.competition.reader import Competition
-from kitlib.cores import usable_cores
 from kitlib.errors import AudioError
+from kitlib.parallel import in_threads
 
 SILENT_PEAK = 1e-4  # -80 dBFS
 CHECKS = (
@@ -37,13 +36,11 @@ def scan_files(competition: Competition, decode_all: bool = False) -> pd.DataFra
     """
     kinds = dict.fromkeys(competition.recordings["path"], "recording")
     kinds |= dict.fromkeys(competition.soundscapes["path"], "soundscape")
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        looks = pool.map(lambda path: _inspect(path, decode_all), kinds)
-        rows = list(tqdm(looks, "Reading files", len(kinds), delay=10, mininterval=5))
-        files = pd.DataFrame(rows, index=list(kinds), columns=["seconds", "digest", "problem", "detail"], dtype=object)
-        twins = files.index[files.duplicated(["seconds", "digest"], keep=False) & (files["problem"] == "")]
-        if len(twins) and not decode_all:
-            files.loc[twins] = list(pool.map(lambda path: _inspect(path, whole=True), twins))
+    rows = list(in_threads(partial(_inspect, whole=decode_all), kinds, "Reading files"))
+    files = pd.DataFrame(rows, index=list(kinds), columns=["seconds", "digest", "problem", "detail"], dtype=object)
+    twins = files.index[files.duplicated(["seconds", "digest"], keep=False) & (files["problem"] == "")]
+    if len(twins) and not decode_all:
+        files.loc[twins] = list(in_threads(partial(_inspect, whole=True), twins, "Comparing files"))
     sound = files[files["problem"] == ""]
     for original, *copies in sound.groupby(["seconds", "digest"]).indices.values():
         if copies:
@@ -85,11 +82,7 @@ def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 5) -> pd
             findings += zip(bad["problem"], [_short(path, competition) for path in bad["path"]], bad["detail"])
     strays = set(audio.audio_in(competition.folder / competition.edition.audio_dir)) - set(map(Path, files["path"]))
     findings += [("file not in the table", _short(path, competition), "never used") for path in sorted(strays)]
-    findings += [
-        ("label outside the class list", *note.split(": ", 1))
-        for note in competition.notes
-        if "outside the class list" in note
-    ]
+    findings += [("label outside the class list", *entry) for entry in competition.foreign_labels.items()]
 
     def lacking(check: str, classes: Iterable[str], present: Iterable[str]) -> None:
         names = competition.taxonomy["common_name"]

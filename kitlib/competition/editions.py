@@ -1,55 +1,53 @@
 """What differs between the years, as data, and how to tell them apart."""
 
-import dataclasses
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 
 from kitlib.competition.metrics import METRICS
 from kitlib.errors import KitError, check_choice
+from kitlib.settings import Checked, Count, Positive, Whole
 from kitlib.tables import read_table
 
 
 @dataclass(frozen=True)
-class Edition:
+class Edition(Checked):
     """One year's layout and rules. The defaults are 2026's."""
 
-    year: int = 2026  # 0 for a folder per species
+    noun = "edition setting"
+
+    year: Whole = 2026  # 0 for a folder per species
     slug: str = "birdclef-2026"
     train_table: str = "train.csv"
     audio_dir: str = "train_audio"
     soundscape_dir: str = "train_soundscapes"
     labels_table: str = "train_soundscapes_labels.csv"
     test_dir: str = "test_soundscapes"
-    form: str = "columns"  # a score column per class; "labels": names in one cell; "pairs": a row per class
+    # A score column per class, names in one cell, or a row per class.
+    form: Literal["columns", "labels", "pairs"] = "columns"
     metric: str = "macro_auc"
-    window_s: float = 5.0
-    time_limit_minutes: float = 90.0
-    test_files: int = 600
-    test_file_s: float = 60.0
+    window_s: Positive = 5.0
+    time_limit_minutes: Positive = 90.0
+    test_files: Count = 600
+    test_file_s: Positive = 60.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("metric", self.metric, METRICS)
-        check_choice("submission form", self.form, ("columns", "labels", "pairs"))
         if self.form != "columns" and not self.wants_decisions:
             raise KitError(f"The metric {self.metric} needs scores, but this edition's submission holds decisions.")
-        for name in ("window_s", "time_limit_minutes", "test_files", "test_file_s"):
-            value = getattr(self, name)
-            if not isinstance(value, int | float) or not value > 0:
-                raise KitError(f"The edition's {name} must be a positive number, not {value!r}.")
 
     @property
     def wants_decisions(self) -> bool:
         return METRICS[self.metric].decisions
 
-    def with_settings(self, **settings: Any) -> "Edition":
-        for name in settings:
-            check_choice("edition setting", name, [field.name for field in dataclasses.fields(self)])
-        return dataclasses.replace(self, **settings)
+    def within(self, minutes: float | None) -> "Edition":
+        """This edition under another time limit, or under its own if that is None."""
+        return self if minutes is None else self.replace(time_limit_minutes=minutes)
 
 
 def _edition(year: int, minutes: float, files: int, file_s: float, **layout: Any) -> Edition:

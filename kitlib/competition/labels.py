@@ -1,7 +1,8 @@
 """Labels as they are written in tables, and the soundscapes that they describe."""
 
 import re
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +17,23 @@ from kitlib.tables import read_table, refuse_cells, seconds
 _SOUNDSCAPE_NAME = re.compile(r"(?P<site>[^_]+)_(?P<day>\d{8})(?:_(?P<hour>\d\d)\d{4})?$")
 
 
-def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
-    """Cells such as `['a', 'b']`, `a;b`, `a b`, `['']` or `nocall` as tuples of names, each name once.
+def class_spelling(classes: Sequence[str]) -> Callable[[str], str]:
+    """A function from a name in any letter case or Unicode form to its spelling in `classes`. Others stay."""
 
-    A name that differs from a class only in letter case is that class.
-    """
-    spelling = {name.lower(): name for name in classes} | {name: name for name in classes}
-    cells, parsed = list(cells), {}
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold()
+
+    exact, by_fold = set(classes), {folded(name): name for name in classes}
+    return lambda name: name if name in exact else by_fold.get(folded(name), name)
+
+
+def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
+    """Cells such as `['a', 'b']`, `a;b`, `a b`, `['']` or `nocall` as tuples of names, each name once."""
+    spell, known, cells, parsed = class_spelling(classes), set(classes), list(cells), {}
     for cell in set(cells):
         parts = [part.strip().strip("'\" ‘’“”") for part in re.split(r"[\[\];,|]", cell)]
-        words = [word for part in parts for word in ([part] if part.lower() in spelling else part.split())]
-        names = [spelling.get(word) or spelling.get(word.lower(), word) for word in words if word.lower() != "nocall"]
-        parsed[cell] = tuple(dict.fromkeys(names))
+        words = [word for part in parts for word in ([part] if spell(part) in known else part.split())]
+        parsed[cell] = tuple(dict.fromkeys(spell(word) for word in words if word.lower() != "nocall"))
     return [parsed[cell] for cell in cells]
 
 
@@ -57,12 +63,8 @@ def read_windows(
         on_disk = {"_".join(Path(file).stem.split("_")[:2]).lower(): file for file in files}
     else:
         table = read_table(path, ["filename", "start", "end", "primary_label"])
-        names, cells, start, end = (
-            table["filename"],
-            table["primary_label"],
-            seconds(table, "start"),
-            seconds(table, "end"),
-        )
+        names, cells = table["filename"], table["primary_label"]
+        start, end = seconds(table, "start"), seconds(table, "end")
         refuse_cells(table, "end", end <= start, "is not after its start")
         on_disk = {key.lower(): file for file in files for key in (file, Path(file).stem)}
     names = [relative_name(name, f"{path}, line {line}") for line, name in names.items()]

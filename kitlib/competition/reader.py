@@ -9,7 +9,7 @@ import pandas as pd
 
 from kitlib import audio
 from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
-from kitlib.competition.labels import describe_soundscapes, parse_labels, read_windows, soundscape_files
+from kitlib.competition.labels import class_spelling, describe_soundscapes, parse_labels, read_windows, soundscape_files
 from kitlib.errors import KitError, listing
 from kitlib.storage import StrPath, relative_name
 from kitlib.tables import numbers, read_table, refuse_cells
@@ -31,6 +31,7 @@ class Competition:
     taxonomy : indexed by class: `common_name`, `scientific_name`, `class_name` (the taxon, such as Aves).
     soundscapes : `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`.
     windows : the labelled windows: `file`, `start`, `end` (seconds), `labels` (a tuple, empty for no call).
+    foreign_labels : the names in the tables that are outside the class list, each with where it stands.
     notes : what was odd in the tables, and what was done about it.
     """
 
@@ -42,6 +43,7 @@ class Competition:
     taxonomy: pd.DataFrame = field(repr=False)
     soundscapes: pd.DataFrame = field(repr=False)
     windows: pd.DataFrame = field(repr=False)
+    foreign_labels: dict[str, str] = field(repr=False)
     notes: list[str] = field(repr=False)
 
     @property
@@ -68,7 +70,7 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
     if not folder.is_dir():
         raise KitError(f"The data folder {folder} does not exist.")
     sample, notes = read_sample(folder), list[str]()
-    edition = (recognise(folder, sample) or SPECIES_FOLDERS).with_settings(**settings)
+    edition = (recognise(folder, sample) or SPECIES_FOLDERS).replace(**settings)
     table = _read_train_table(folder, edition) if edition.year else _list_species_folders(folder)
     taxa = read_table(folder / "taxonomy.csv", ["primary_label"]) if (folder / "taxonomy.csv").exists() else table
     if sample is not None and edition.form == "columns":
@@ -81,12 +83,13 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
     if not classes:
         raise KitError(f"{folder} names no classes: {edition.train_table} is missing or empty.")
 
-    recordings = _clean_recordings(table, folder, edition, classes, notes)
+    recordings, foreign = _clean_recordings(table, folder, edition, classes, notes)
     windows = read_windows(folder, edition, classes, files, notes)
+    foreign |= dict.fromkeys(sorted(set().union(*windows["labels"]) - {*classes, *foreign}), edition.labels_table)
     soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
     scored = read_scored_classes(folder) or classes
     taxonomy = _taxonomy(taxa, classes, edition)
-    return Competition(folder, edition, classes, scored, recordings, taxonomy, soundscapes, windows, notes)
+    return Competition(folder, edition, classes, scored, recordings, taxonomy, soundscapes, windows, foreign, notes)
 
 
 def _read_train_table(folder: Path, edition: Edition) -> pd.DataFrame:
@@ -112,21 +115,17 @@ def _list_species_folders(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["primary_label", "filename"], dtype=object)
 
 
-def _spelt_as(classes: list[str], names: pd.Series) -> pd.Series:
-    return names.where(names.isin(classes), names.str.lower().map({name.lower(): name for name in classes})).fillna(
-        names
-    )
-
-
 def _clean_recordings(
     table: pd.DataFrame, folder: Path, edition: Edition, classes: list[str], notes: list[str]
-) -> pd.DataFrame:
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """`Competition.recordings`, and the `foreign_labels` among them. What is odd goes into `notes`."""
+
     def note(count: int, text: str) -> None:
         if count:
             notes.append(f"{edition.train_table if edition.year else folder.name}: {count:,} {text}.")
 
     text = table.reindex(columns=["secondary_labels", "author", "collection"], fill_value="")
-    primary, known = _spelt_as(classes, table["primary_label"]), set(classes)
+    primary, known = table["primary_label"].map(class_spelling(classes)), set(classes)
     source = folder / edition.train_table
     names = [relative_name(name, f"{source}, line {line}") for line, name in table["filename"].items()]
     names = [name if "/" in name else f"{relative_name(label, source)}/{name}" for name, label in zip(names, primary)]
@@ -150,29 +149,25 @@ def _clean_recordings(
     note(len(foreign), f"secondary labels are outside the class list and are dropped: {listing(foreign)}")
     note(sum(own in row for row, own in zip(listed, primary)), "rows repeat their primary label as a secondary one")
     outside = ~primary.isin(classes)
-    note(
-        outside.sum(),
-        f"rows are dropped, their label being outside the class list: {listing(primary[outside].unique())}",
-    )
+    strangers = sorted(set(primary[outside]))
+    note(outside.sum(), f"rows are dropped, their label being outside the class list: {listing(strangers)}")
     repeated = recordings.duplicated(["filename", "primary_label"])
     note(repeated.sum(), "rows repeat an earlier row's file and are dropped")
     recordings = recordings[~outside & ~repeated].reset_index(drop=True)
 
     if len(table):
         counts = recordings["primary_label"].value_counts().reindex(classes, fill_value=0)
-        note((counts == 0).sum(), f"classes have no recording: {listing(counts.index[counts == 0])}")
-        note(
-            (counts == 1).sum(),
-            f"classes have one recording, which stays in training: {listing(counts.index[counts == 1])}",
-        )
+        without, single = counts.index[counts == 0], counts.index[counts == 1]
+        note(len(without), f"classes have no recording: {listing(without)}")
+        note(len(single), f"classes have one recording, which stays in training: {listing(single)}")
     note(recordings["id"].duplicated().sum(), "file names occur more than once; the copies share a fold")
     note(recordings["latitude"].isna().sum() * ("latitude" in table), "recordings have no coordinates")
     note((recordings["collection"] == "CSA").sum(), "CSA recordings may hold human speech; they are used as they are")
-    return recordings
+    return recordings, dict.fromkeys([*strangers, *foreign], edition.train_table)
 
 
 def _taxonomy(table: pd.DataFrame, classes: list[str], edition: Edition) -> pd.DataFrame:
-    named = table.set_index(_spelt_as(classes, table["primary_label"]).rename("class"))
+    named = table.set_index(table["primary_label"].map(class_spelling(classes)).rename("class"))
     taxonomy = named[~named.index.duplicated()].reindex(index=classes, columns=_NAME_COLUMNS).astype(object).fillna("")
     # Until 2024 every class was a bird.
     taxon = "Aves" if 0 < edition.year <= 2024 else "Unknown"

@@ -96,7 +96,7 @@ def paper_table(held: HeldOut, focal: HeldOut, trials: int = 3) -> pd.DataFrame:
     for number, (name, make_plan) in enumerate(plans.items()):
         values, at_half = cross_fit(held, make_plan), Plan(chosen[name], Stage([1.0] * len(chosen[name])), _PLAIN)
         row: dict[tuple[str, str], object] = {}
-        if held.kind != "soundscapes":  # these very files chose the ensembles, so only the cross-fitted score is fair
+        if held.is_focal:  # these very files chose the ensembles, so only the cross-fitted score is fair
             row["pooled F", "focal"] = held.score(values)
         else:
             row["pooled F", "focal"] = focal.score(at_half.answer(focal)) if len(focal.files) else np.nan

@@ -1,7 +1,6 @@
 """Out-of-fold scores: every file is scored only by runs that saw nothing of its site or its recordist."""
 
 import dataclasses
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from kitlib.competition.folds import recordist_groups, soundscape_groups
 from kitlib.competition.geography import species_near
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.metrics import METRICS
 from kitlib.competition.reader import Competition
+from kitlib.ensemble.fairness import FOCAL, Labelled, families_of, labelled_recordings, labelled_soundscapes
 from kitlib.ensemble.timelines import CENTRAL_S, cpu_seconds, stored_timelines
 from kitlib.errors import KitError
 from kitlib.inference.blend import Member
@@ -46,7 +45,7 @@ class HeldOut:
     """
 
     competition: Competition
-    kind: str  # "soundscapes" or "focal recordings"
+    kind: str  # SOUNDSCAPES or FOCAL
     metric: str
     files: pd.DataFrame
     windows: pd.DataFrame
@@ -62,8 +61,12 @@ class HeldOut:
         return f"{len(self.files)} held-out {kind}" + f" ({sites})" * bool(sites)
 
     @property
+    def is_focal(self) -> bool:
+        return self.kind == FOCAL
+
+    @property
     def window_s(self) -> float:
-        return self.competition.edition.window_s if self.kind == "soundscapes" else CENTRAL_S
+        return CENTRAL_S if self.is_focal else self.competition.edition.window_s
 
     @cached_property
     def file_of(self) -> np.ndarray:
@@ -135,9 +138,9 @@ def hold_out(
     for run in runs:
         if not set(run.spec.classes) & set(competition.classes):
             raise KitError(f"The run {run.folder} was trained on other classes than those of {competition.folder}.")
-    families = _families(runs) if join_folds else [[run] for run in runs]
-    splits = {"soundscapes": _soundscapes(competition), "focal recordings": _focal_recordings(competition)}
-    judged = [family for family in families if any(_new_to(family, *split).any() for split in splits.values())]
+    families = families_of(runs) if join_folds else [[run] for run in runs]
+    sources = [labelled_soundscapes(competition), labelled_recordings(competition)]
+    judged = [family for family in families if any(source.new_to(family).any() for source in sources)]
     notes = [
         f"{family[0].name} is left out: it is a refit without folds, or has heard every labelled file. "
         "To ship it, give run_dirs only runs like it."
@@ -145,83 +148,42 @@ def hold_out(
         if judged and family not in judged
     ]
     notes += ["No labelled file is new to any run."] * (not judged)
-    members = [_member(family, cache) for family in judged or families]
+    families = judged or families
     site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
 
-    for kind, (files, windows) in list(splits.items())[focal:]:
-        fair = {run: _new_to([run], files, windows) for family in judged for run in family}
-        new = np.array([_new_to(family, files, windows) for family in judged] or [np.zeros(len(files), bool)])
-        rows = np.flatnonzero(new.all(axis=0))
-        if len(rows) < (sizes := new.sum(axis=1)).max():
-            notes.append(
-                f"Only {len(rows)} {kind} are new to all members, though one has {sizes.max()}; "
-                f"{members[sizes.argmin()].name} has {sizes.min()}. Train the same folds for each recipe."
-            )
-        if kind != "soundscapes":
-            rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_FOCAL_FILES])
-        wanted = {files["path"].iloc[row]: [run for run in fair if fair[run][row]] for row in rows}
-        heard = stored_timelines(wanted, cache, competition.edition.window_s / 2, central=kind != "soundscapes")
-        if heard:
+    for source in sources[focal:]:
+        wanted = _new_to_all(source, families, notes)
+        if heard := stored_timelines(wanted, cache, competition.edition.window_s / 2, central=source.kind == FOCAL):
             break
-    files, windows = files[files["path"].isin(list(heard))], windows[windows["path"].isin(list(heard))]
-    candidates = [
-        Candidate(
-            member, [[(heard[p][run], run.spec.classes) for run in family if run in heard[p]] for p in files["path"]]
-        )
-        for member, family in zip(members, judged or families)
-    ]
-    window_s = competition.edition.window_s if kind == "soundscapes" else CENTRAL_S
+    files, windows = (table[table["path"].isin(list(heard))] for table in (source.files, source.windows))
     labelled_to = windows.groupby("path")["end"].max()
     ends = [max(labelled_to[path], *(line.times[-1] for line in heard[path].values())) for path in files["path"]]
-    files = files.assign(count=np.ceil(np.array(ends) / window_s - 1e-6).astype(int))
-    return HeldOut(competition, kind, competition.edition.metric, files, windows, candidates, site_species, notes)
+    files = files.assign(count=np.ceil(np.array(ends) / source.window_s - 1e-6).astype(int))
+    candidates = [_candidate(family, [heard[path] for path in files["path"]], cache) for family in families]
+    metric = competition.edition.metric
+    return HeldOut(competition, source.kind, metric, files, windows, candidates, site_species, notes)
 
 
-def _families(runs: Sequence[Run]) -> list[list[Run]]:
-    """Runs that differ in their fold alone. A second run of one fold, with other teachers say, starts anew."""
-    families, repeats = defaultdict(list), Counter[tuple]()
-    for run in runs:
-        repeats[run.info["family"], run.info["fold"]] += 1
-        families[run.info["family"], repeats[run.info["family"], run.info["fold"]]].append(run)
-    return list(families.values())
+def _new_to_all(source: Labelled, families: list[list[Run]], notes: list[str]) -> dict[str, list[Run]]:
+    """The files that every family can be scored on, each with the runs that may score it."""
+    new = np.array([source.new_to(family) for family in families])
+    rows, sizes = np.flatnonzero(new.all(axis=0)), new.sum(axis=1)
+    if len(rows) < sizes.max():
+        notes.append(
+            f"Only {len(rows)} {source.kind} are new to all members, though one has {sizes.max()}; "
+            f"{families[sizes.argmin()][0].name} has {sizes.min()}. Train the same folds for each recipe."
+        )
+    if source.kind == FOCAL:
+        rows = np.sort(np.random.default_rng(0).permutation(rows)[:MOST_FOCAL_FILES])
+    fair = {run: source.new_to([run]) for family in families for run in family}
+    return {source.files["path"].iloc[row]: [run for run in fair if fair[run][row]] for row in rows}
 
 
-def _member(family: list[Run], cache: Path) -> Member:
+def _candidate(family: list[Run], heard: list[dict[Run, Timeline]], cache: Path) -> Candidate:
+    """Its folds are scored, and its finished refit is shipped if it has one."""
     shipped = [run for run in family if run.is_refit and run.info["state"] == "finished"]
     shipped = shipped or [run for run in family if not run.is_refit] or family
     name = shipped[0].name + f" +{len(shipped) - 1} folds" * (len(shipped) > 1)
-    return Member(name, {run.name: run.spec.sha256 for run in shipped}, sum(cpu_seconds(run, cache) for run in shipped))
-
-
-def _unseen(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
-    return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
-
-
-def _new_to(family: list[Run], files: pd.DataFrame, windows: pd.DataFrame) -> np.ndarray:
-    """A mask of the labelled files that one of these runs may be scored on."""
-    unseen = [_unseen(files, run.seen) for run in family if not run.is_refit]
-    return files["path"].isin(windows["path"]).to_numpy() & np.any(unseen, axis=0)
-
-
-def unheard_groups(competition: Competition, seen: frozenset[str]) -> list[str]:
-    """The labelled sites, or days of a site, of which no recording is among `seen`."""
-    files = competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
-    return sorted(set(files["group"][_unseen(files, seen) & files["labelled"]]))
-
-
-def _soundscapes(competition: Competition) -> tuple[pd.DataFrame, pd.DataFrame]:
-    files = competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
-    windows, window_s = competition.windows.merge(files[["file", "path"]], on="file"), competition.edition.window_s
-    off_grid = windows[(windows["start"] % window_s != 0) | (windows["end"] - windows["start"] != window_s)]
-    if len(off_grid):
-        file, start, end = off_grid.iloc[0][["file", "start", "end"]]
-        table = competition.folder / competition.edition.labels_table
-        raise KitError(f"{table}: {file} from {start:g} to {end:g} s is not one of the {window_s:g} s windows.")
-    return files, windows
-
-
-def _focal_recordings(competition: Competition) -> tuple[pd.DataFrame, pd.DataFrame]:
-    recordings = competition.recordings.drop_duplicates("path")
-    files = recordings.assign(site="", group=recordist_groups(recordings) if len(recordings) else 0)
-    labels = [(primary, *others) for primary, others in zip(files["primary_label"], files["secondary_labels"])]
-    return files, pd.DataFrame({"path": files["path"], "start": 0.0, "end": float(CENTRAL_S), "labels": labels})
+    seconds = sum(cpu_seconds(run, cache) for run in shipped)
+    timelines = [[(by_run[run], run.spec.classes) for run in family if run in by_run] for by_run in heard]
+    return Candidate(Member(name, {run.name: run.spec.sha256 for run in shipped}, seconds), timelines)

@@ -12,10 +12,10 @@ from kitlib import audio
 from kitlib.competition.metrics import class_auc
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.heldout import HeldOut, hold_out
-from kitlib.ensemble.tuning import PAPER_THRESHOLDS, Plan
+from kitlib.ensemble.tuning import Plan, untuned_plan
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
-from kitlib.inference.windows import Rule, Stage, average, probabilities
+from kitlib.inference.windows import Rule, average, probabilities
 from kitlib.storage import StrPath
 
 _MOST_PER_CLASS = 2  # so that one confusion does not fill the page
@@ -78,7 +78,7 @@ class Review:
         pairs, cases = pairs.groupby("column").head(_MOST_PER_CLASS).head(count), []
         for row, column in zip(pairs["row"], pairs["column"]):
             path, start, end, labels = held.windows.iloc[row][["path", "start", "end", "labels"]]
-            if held.kind != "soundscapes":  # its central part was scored
+            if held.is_focal:  # its central part was scored
                 seconds = audio.duration(path)
                 start, end = max(0, seconds - end) / 2, min(seconds, (seconds + end) / 2)
             heard = ", ".join(names.get(label, label) for label in labels) or "no call"
@@ -107,7 +107,7 @@ def review(competition: Competition, runs: Sequence[Run], work_dir: StrPath, ble
         about = "The blend (its search saw these labels, so its scores here flatter it a little)"
     else:
         held = hold_out(competition, runs, work_dir)
-        plan = Plan(list(range(len(held.candidates))), Stage([1.0] * len(held.candidates), *PAPER_THRESHOLDS), Rule())
+        plan = untuned_plan(range(len(held.candidates)), Rule())
         about = f"The plain mean of all runs ({'the blend is of other runs' if blend else 'there is no blend yet'})"
     if held.files.empty:
         return Review(held, plan, np.zeros((0, len(competition.classes))), {}, about)

@@ -1,8 +1,8 @@
 """Choosing members: by score per CPU second under the time limit, or by the random removal of Schlüter 2021."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,17 +12,17 @@ from kitlib.competition.metrics import METRICS
 from kitlib.ensemble.heldout import HeldOut
 from kitlib.ensemble.tuning import (
     MIN_GAIN,
-    PAPER_THRESHOLDS,
     Plan,
     cross_score,
     fit,
     retune,
     tune_rule,
     tune_thresholds,
+    untuned_plan,
 )
-from kitlib.errors import KitError, check_choice
+from kitlib.errors import check_choice
 from kitlib.inference.blend import Blend
-from kitlib.inference.windows import Rule, Stage, average
+from kitlib.inference.windows import Rule, average
 
 # Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
 KAGGLE_CORES, PLANNED_SHARE = 2, 0.8
@@ -48,15 +48,10 @@ def search(
     A lone file scores the untuned blend.
     """
     check_choice("search method", method, ("forward", "removal"))
-    competition, fixed, notes = held.competition, rule or {}, list(held.notes)
-    for name in fixed:
-        check_choice("step after the networks", name, [field.name for field in dataclasses.fields(Rule)])
-    edition, limit = competition.edition, time_limit_minutes or competition.edition.time_limit_minutes
-    if not METRICS[held.metric].decisions:
-        fixed = fixed | {"two_level": False}
-    if not limit > 0:
-        raise KitError(f"time_limit_minutes must be positive, not {time_limit_minutes!r}.")
-    edition = edition.with_settings(time_limit_minutes=limit)  # the offline run keeps to it too
+    competition, notes = held.competition, list(held.notes)
+    edition = competition.edition.within(time_limit_minutes)  # the offline run keeps to it too
+    fixed = (rule or {}) | ({} if METRICS[held.metric].decisions else {"two_level": False})
+    untuned, limit = Rule().replace(**fixed), edition.time_limit_minutes
     # Minutes that each candidate needs for the hidden set.
     audio_minutes = edition.test_files * edition.test_file_s / 60
     costs = np.array([candidate.member.seconds for candidate in held.candidates]) * audio_minutes / 60 / KAGGLE_CORES
@@ -65,39 +60,35 @@ def search(
     budget = max(PLANNED_SHARE * limit, costs.min())
 
     def make_plan(part: HeldOut) -> Plan:
-        start, everyone = dataclasses.replace(Rule(**fixed), combine="logit"), range(len(costs))
+        start, everyone = untuned.replace(combine="logit"), range(len(costs))
         pool = remove_at_random(part, start, trials) if method == "removal" else everyone
         pool = pool if costs[list(pool)].min() <= budget else everyone
         order, weights = _forward(part, pool, start, costs, budget, keep_all=method == "removal")
         return fit(part, order, tune_rule(part, order[:_RULE_MEMBERS], weights[:_RULE_MEMBERS], fixed), weights)[0]
 
     if held.files.empty:
-        order = [int(index) for index in costs.argsort() if costs[costs <= costs[index]].sum() <= budget] or [
-            int(costs.argmin())
-        ]
-        final, stages = Rule(**fixed), [Stage([1.0] * count, *PAPER_THRESHOLDS) for count in range(1, len(order) + 1)]
-        curve, score = [], math.nan
+        cheapest = costs.argsort(kind="stable")
+        order = cheapest[costs[cheapest].cumsum() <= budget].tolist()
+        plans, curve = [untuned_plan(order[:count], untuned) for count in range(1, len(order) + 1)], []
     else:
-        order, stage, final = make_plan(held)
-        prefixes = [fit(held, order[:count], final, stage.weights[:count]) for count in range(1, len(order) + 1)]
-        stages, curve = [plan.stage for plan, _ in prefixes], [score for _, score in prefixes]
-        score = cross_score(held, make_plan)
-    method_of_score = "each half scored by a search on the other"
+        order, stage, tuned = make_plan(held)
+        prefixes = [fit(held, order[:count], tuned, stage.weights[:count]) for count in range(1, len(order) + 1)]
+        plans, curve = [plan for plan, _ in prefixes], [score for _, score in prefixes]
+    report = _held_out_score(held, make_plan)
+    report |= {"tuning_scores": curve, "minutes": costs[order].cumsum().tolist(), "notes": notes}
+    members, stages = [held.candidates[index].member for index in order], [plan.stage for plan in plans]
+    classes = competition.classes, competition.scored_classes
+    return Blend(edition, *classes, members, stages, plans[-1].rule, held.site_species, report)
+
+
+def _held_out_score(held: HeldOut, make_plan: Callable[[HeldOut], Plan]) -> dict[str, Any]:
     if len(held.files) == 1:  # it has no halves, but can judge a blend that was not tuned on it
-        untuned = Plan(list(range(len(costs))), Stage([1.0] * len(costs), *PAPER_THRESHOLDS), Rule())
-        score, method_of_score = held.score(untuned.answer(held)), "by the untuned blend of all members"
-    report = {
-        "score": None if math.isnan(score) else score,
-        "metric": METRICS[held.metric].label,
-        "scored_on": f"{held}, {method_of_score}",
-        "tuning_scores": curve,
-        "minutes": costs[order].cumsum().tolist(),
-        "notes": notes,
-    }
-    members = [held.candidates[index].member for index in order]
-    return Blend(
-        edition, competition.classes, competition.scored_classes, members, stages, final, held.site_species, report
-    )
+        score = held.score(untuned_plan(range(len(held.candidates)), Rule()).answer(held))
+        how = "by the untuned blend of all members"
+    else:
+        score, how = cross_score(held, make_plan), "each half scored by a search on the other"
+    score_or_none = None if math.isnan(score) else score
+    return {"score": score_or_none, "metric": METRICS[held.metric].label, "scored_on": f"{held}, {how}"}
 
 
 def _forward(

@@ -1,7 +1,6 @@
 """Stored timelines and timings, so that no network runs twice on a file."""
 
 import dataclasses
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from kitlib import audio
-from kitlib.inference.chunks import for_each_file, listen, listen_to_file, threads_per_network
+from kitlib.inference.chunks import listen, listen_to_file
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline
+from kitlib.parallel import for_each_file, threads_per_file
 from kitlib.storage import FORMAT, atomic_file, fingerprint, read_document, write_document
 
 CENTRAL_S = 30  # of a focal recording, as in Schlüter 2021
@@ -32,7 +32,7 @@ def stored_timelines(
 
     missing = {path: [run for run in runs if not place(path, run).exists()] for path, runs in wanted.items()}
     todo = [path for path in wanted if missing[path]]
-    networks = {run: run.network(threads_per_network(len(todo))) for run in set().union(*missing.values())}
+    networks = {run: run.network(threads_per_file(len(todo))) for run in set().union(*missing.values())}
 
     def compute(path: str) -> None:
         own = [networks[run] for run in missing[path]]
@@ -41,13 +41,11 @@ def stored_timelines(
             with atomic_file(place(path, run)) as scratch:
                 np.savez(scratch, **dataclasses.asdict(timeline))
 
-    failures = {path: error for path, error in zip(todo, for_each_file(compute, todo)) if error}
-    for error in failures.values():
-        print(f"Not scored: {error}", file=sys.stderr)
+    failed = set(todo) - {path for path, _ in for_each_file(compute, todo, "Scoring")}
     return {
         path: {run: Timeline(**np.load(place(path, run))) for run in runs}
         for path, runs in wanted.items()
-        if path not in failures
+        if path not in failed
     }
 
 

@@ -1,6 +1,5 @@
 """Tuning what comes after the networks, and scoring a way of tuning on files that it did not see."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -27,6 +26,11 @@ class Plan(NamedTuple):
     def answer(self, held: HeldOut) -> np.ndarray:
         members = [held.scores(candidate, self.rule) for candidate in self.order]
         return answer(members, self.rule, self.stage, METRICS[held.metric].decisions)
+
+
+def untuned_plan(order: Sequence[int], rule: Rule) -> Plan:
+    """Equal weights, and the paper's thresholds."""
+    return Plan(list(order), Stage([1.0] * len(order), *PAPER_THRESHOLDS), rule)
 
 
 def judge(held: HeldOut, members: Sequence[Scores], rule: Rule, stage: Stage) -> float:
@@ -84,7 +88,7 @@ def tune_rule(held: HeldOut, order: Sequence[int], weights: Sequence[float], fix
     plan, best = fit(held, order, Rule(**fixed), weights)
     for step in steps_to_try(held):
         if not step.keys() & fixed.keys():
-            trial, score = fit(held, order, dataclasses.replace(plan.rule, **step), weights)
+            trial, score = fit(held, order, plan.rule.replace(**step), weights)
             if score > best + MIN_GAIN:
                 plan, best = trial, score
     return plan.rule

@@ -41,7 +41,7 @@ class Blend:
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
         """(windows, classes) probabilities, never ranks or decisions."""
-        rule = dataclasses.replace(self.rule, combine="logit")
+        rule = self.rule.replace(combine="logit")
         return answer(members, rule, self.stages[len(members) - 1], decide=False)
 
     def to_json(self) -> dict[str, Any]:

@@ -1,23 +1,18 @@
 """Running networks over a recording of any length: decoded once, in chunks on a fixed grid."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import soxr
 
 from kitlib import audio
-from kitlib.cores import usable_cores
 from kitlib.errors import AudioError
 from kitlib.inference.features import Features
 from kitlib.inference.network import Network
 from kitlib.inference.timeline import Timeline
 from kitlib.storage import StrPath
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Heard(NamedTuple):
@@ -121,21 +116,3 @@ def listen_to_file(networks: Sequence[Network], path: StrPath, cell_s: float | N
         if not np.isfinite(timeline.logits).all():
             raise AudioError(path, f"{network.path.name} gave scores that are not finite")
     return heard
-
-
-def threads_per_network(files: int) -> int:
-    """A file per core is fastest; cores that get no file help inside the networks."""
-    return max(1, usable_cores() // max(1, files))
-
-
-def for_each_file(work: Callable[[Item], Result], files: Sequence[Item]) -> Iterator[Result | AudioError]:
-    """`work` on a file per core, in order. A file that cannot be used gives its error, and costs nothing else."""
-
-    def attempt(file: Item) -> Result | AudioError:
-        try:
-            return work(file)
-        except AudioError as error:
-            return error.with_traceback(None)
-
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        yield from pool.map(attempt, files)

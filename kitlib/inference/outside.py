@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from kitlib.competition.labels import class_spelling
 from kitlib.errors import KitError, check_choice
 from kitlib.inference.features import Features
 from kitlib.inference.network import Geometry, Network, NetworkSpec
@@ -40,8 +41,8 @@ def import_onnx(
     """
     model, folder, samples = Path(model).expanduser(), Path(folder), round(rate * window_s)
     columns = class_map if isinstance(class_map, Mapping) else _read_class_map(class_map)
-    spelling = {name.lower(): name for name in classes} | {name: name for name in classes}
-    columns = {spelling.get(name) or spelling.get(str(name).lower(), ""): index for name, index in columns.items()}
+    spell = class_spelling(classes)
+    columns = {spell(str(name)): index for name, index in columns.items()}
     known = [name for name in classes if name in columns]
     if not known:
         raise KitError(f"The class map for {model} names none of the competition's classes.")

@@ -1,15 +1,14 @@
 """Scoring any audio, outside the competition."""
 
-import sys
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from kitlib.audio import find_audio
-from kitlib.errors import AudioError, KitError, listing
+from kitlib.errors import KitError, listing, listing_causes
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.chunks import for_each_file, threads_per_network
+from kitlib.parallel import for_each_file, threads_per_file
 from kitlib.storage import StrPath
 
 
@@ -23,21 +22,17 @@ def predict(bundle_dir: StrPath | Bundle, paths: StrPath | Iterable[StrPath]) ->
     """
     files = find_audio(paths)
     bundle = bundle_dir if isinstance(bundle_dir, Bundle) else Bundle.open(bundle_dir)
-    scorer, blend = Scorer(bundle, threads_per_network(len(files))), bundle.blend
+    scorer, blend = Scorer(bundle, threads_per_file(len(files))), bundle.blend
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
-    rows, values, failures = list[tuple](), list[np.ndarray](), {}
-    for file, scored in zip(files, for_each_file(scorer, files)):
-        if isinstance(scored, AudioError):
-            print(f"Skipped {scored}", file=sys.stderr)
-            failures[str(file)] = scored.cause
-            continue
+    rows, values, failures = list[tuple](), list[np.ndarray](), dict[str, str]()
+    for file, scored in for_each_file(scorer, files, "Scoring", failures):
         values.append(blend.probabilities(scored.members))
         starts = np.arange(len(values[-1])) * float(blend.edition.window_s)
         ends = np.minimum(starts + blend.edition.window_s, scored.duration_s)
         rows += zip([str(file)] * len(starts), starts, ends)
     if not rows:
-        raise KitError(f"No file could be read: {listing(f'{file} ({cause})' for file, cause in failures.items())}")
+        raise KitError(f"No file could be read: {listing_causes(failures)}")
     table = pd.DataFrame(rows, columns=["file", "start", "end"])
     table = table.join(pd.DataFrame(np.concatenate(values), columns=blend.classes))
     table.attrs["failures"] = failures

@@ -10,7 +10,7 @@ import pandas as pd
 
 from kitlib.errors import KitError, listing
 from kitlib.inference.network import Network, NetworkSpec
-from kitlib.storage import StrPath, read_document, recover
+from kitlib.storage import StrPath, as_paths, read_document, recover
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,18 +60,14 @@ class Run:
         info = self.info
         if info["state"] == "imported":
             return f"Run {self.folder}: an outside model for {len(self.spec.classes)} classes."
-        text = (
-            f"Run {self.folder}: {info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min"
-        )
-        text += f" ({info['examples_per_second']:.1f} examples/s, {info['waiting_share']:.0%} waiting for data)."
-        if info["state"] == "stopped":
-            text += " It is usable as it is, and the same call resumes it."
-        unreadable = [f"\n- skipped {file}: {cause}" for file, cause in info["unreadable"].items()]
-        return (
-            text
-            + "".join(unreadable[:20])
-            + f"\n- and {len(unreadable) - 20} more, in run.json" * (len(unreadable) > 20)
-        )
+        if info["state"] == "training":
+            return f"Run {self.folder}: not exported yet. The same call resumes it."
+        steps = f"{info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min"
+        pace = f"{info['examples_per_second']:.1f} examples/s, {info['waiting_share']:.0%} waiting for data"
+        resumable = " It is usable as it is, and the same call resumes it." * (info["state"] == "stopped")
+        skipped = [f"skipped {file}: {cause}" for file, cause in info["unreadable"].items()]
+        more = [f"and {len(skipped) - 20} more, in run.json"] * (len(skipped) > 20)
+        return "\n- ".join([f"Run {self.folder}: {steps} ({pace}).{resumable}", *skipped[:20], *more])
 
 
 def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
@@ -79,7 +75,7 @@ def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
 
     Of copies of one run, such as a resumed one and its first half, the one that got furthest counts.
     """
-    roots = [Path(root).expanduser() for root in ([run_dirs] if isinstance(run_dirs, str | Path) else run_dirs)]  # type: ignore[union-attr]
+    roots = as_paths(run_dirs)
     runs: dict[str, Run] = {}
     for run in sorted((run for root in roots for run in runs_in(root)), key=lambda run: run.info["steps"]):
         if run.name in runs and runs[run.name].info["identity"] != run.info["identity"]:

@@ -14,14 +14,13 @@ import soundfile
 
 from kitlib import audio
 from kitlib.competition.submission import Form
-from kitlib.cores import usable_cores
-from kitlib.errors import KitError, listing
+from kitlib.errors import KitError, listing_causes
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.chunks import threads_per_network
 from kitlib.inference.deadline import SAFETY, Tally, pace, score_in_time
 from kitlib.inference.windows import Scores
 from kitlib.inference.workers import Workers
+from kitlib.parallel import threads_per_file, usable_cores
 from kitlib.storage import StrPath, atomic_file, refuse_inside
 
 # Of the limit: Kaggle's clock also runs while the kernel starts and the notebook is converted.
@@ -47,9 +46,7 @@ def write_submission(
     print(bundle)
     form = Form.of_folder(folder, blend.edition, blend.classes, blend.scored_classes)
     refuse_inside(output, folder)
-    limit_s = 60 * (blend.edition.time_limit_minutes if time_limit_minutes is None else time_limit_minutes)
-    if not limit_s > 0:
-        raise KitError(f"time_limit_minutes must be positive, not {time_limit_minutes!r}.")
+    limit_s = 60 * blend.edition.within(time_limit_minutes).time_limit_minutes
     deadline = started + limit_s - max(RESERVE * limit_s, RESERVE_AT_LEAST_S)
     files = audio.audio_in(folder / blend.edition.test_dir)
     if not files:
@@ -67,9 +64,7 @@ def write_submission(
                 saved = time.monotonic()
     if len(tally.failures) == len(files):
         output.unlink()
-        raise KitError(
-            f"No test file could be read: {listing(f'{f} ({cause})' for f, cause in tally.failures.items())}"
-        )
+        raise KitError(f"No test file could be read: {listing_causes(tally.failures)}")
     table = _save(form.table(files, answers(blend, tally)), output)
     _report(blend, tally, len(files), time.monotonic() - started)
     if tally.scored and len(files) < blend.edition.test_files / 10:
@@ -87,7 +82,7 @@ def answers(blend: Blend, tally: Tally) -> dict[Path, np.ndarray]:
 
 def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
     return contextlib.closing(
-        Workers(functools.partial(Scorer, bundle, threads_per_network(files)), min(files, usable_cores()))
+        Workers(functools.partial(Scorer, bundle, threads_per_file(files)), min(files, usable_cores()))
     )
 
 
@@ -122,8 +117,8 @@ def _rehearse(bundle: Bundle, folder: Path, deadline: float) -> None:
         with _workers(bundle, len(files)) as workers:
             *_, tally = score_in_time(files, len(bundle.blend.members), workers, deadline)
     if not tally.scored:
-        causes = listing(f"{file} ({cause})" for file, cause in tally.failures.items())
-        raise KitError(f"The rehearsal scored no file: {causes if tally.failures else 'the time limit ran out'}.")
+        cause = listing_causes(tally.failures) if tally.failures else "the time limit ran out"
+        raise KitError(f"The rehearsal scored no file: {cause}.")
     text, fitting = _projection(bundle.blend, tally, available_s)
     if not fitting:
         raise KitError(f"{text} Not even the first member will fit: choose a lighter one.")

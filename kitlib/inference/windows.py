@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.special import expit
 
-from kitlib.errors import check_choice
 from kitlib.inference.timeline import Timeline
+from kitlib.settings import Amount, Checked, Share
 
 ABSENT = -30.0  # the logit of a class that is ruled out
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
 
 
 @dataclass(frozen=True)
-class Rule:
+class Rule(Checked):
     """The steps after the networks.
 
     Attributes
@@ -28,16 +29,14 @@ class Rule:
     combine : "logit" averages logits. For a submission also "rank" (scores) or "vote" (decisions).
     """
 
-    pooling: str = "own"
-    overlap: bool = False
-    smoothing: float = 0.0
-    file_max: float = 0.0
-    two_level: bool = True
-    combine: str = "logit"
+    noun = "step after the networks"
 
-    def __post_init__(self) -> None:
-        check_choice("window pooling", self.pooling, ("own", "max"))
-        check_choice("way to combine members", self.combine, ("logit", "rank", "vote"))
+    pooling: Literal["own", "max"] = "own"
+    overlap: bool = False
+    smoothing: Share = 0.0
+    file_max: Amount = 0.0
+    two_level: bool = True
+    combine: Literal["logit", "rank", "vote"] = "logit"
 
 
 class Stage(NamedTuple):
@@ -161,11 +160,7 @@ def decisions(scores: Scores, rule: Rule, stage: Stage) -> np.ndarray:
 
 def ranks(values: np.ndarray) -> np.ndarray:
     """Each column's ranks, strictly between 0 and 1. Ties share their mean rank, and NaN stays NaN."""
-    ranked = np.empty(values.shape[::-1])
-    for row, column in zip(ranked, np.ascontiguousarray(values.T)):
-        _, inverse, counts = np.unique(column, return_inverse=True, return_counts=True)
-        row[:] = (counts.cumsum() - (counts - 1) / 2)[inverse] / (len(column) + 1)
-    return np.where(np.isnan(values), np.nan, ranked.T)
+    return pd.DataFrame(values).rank().to_numpy() / (len(values) + 1)
 
 
 def answer(members: Sequence[Scores], rule: Rule, stage: Stage, decide: bool) -> np.ndarray:

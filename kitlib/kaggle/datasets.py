@@ -17,7 +17,7 @@ import nbformat
 from kitlib import workspace
 from kitlib.errors import KitError, listing
 from kitlib.inference.bundle import Bundle
-from kitlib.kaggle.notebooks import read_notebook
+from kitlib.notebooks import read_notebook
 from kitlib.storage import atomic_folder, file_digest, fingerprint, read_document, write_manifest
 
 PYTHONS = ("3.12", "3.13")

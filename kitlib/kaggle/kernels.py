@@ -12,7 +12,7 @@ from kitlib.errors import KitError
 from kitlib.inference.bundle import Bundle
 from kitlib.kaggle import datasets
 from kitlib.kaggle.datasets import Dataset, check_slug
-from kitlib.kaggle.notebooks import read_notebook
+from kitlib.notebooks import read_notebook
 from kitlib.storage import StrPath, atomic_file
 
 SOURCE_LIMIT = 1_000_000  # bytes
@@ -39,16 +39,16 @@ class Kernel:
         )
 
     def __str__(self) -> str:
-        return "\n".join(
-            [
-                "# Nothing has been sent. For a dataset that exists already, put `version -m update` for `create`.",
-                *(f"kaggle datasets create -r zip -p {_shown(dataset.folder)}" for dataset in self.datasets),
-                "# Once `kaggle datasets status OWNER/SLUG` says ready for each:",
-                f"kaggle kernels push -p {_shown(self.folder)}",
-                "",
-                self.next_step(),
-            ]
-        )
+        changing = [dataset for dataset in self.datasets if not dataset.fixed]
+        lines = [
+            "# Nothing has been sent. The first time:",
+            *(f"kaggle datasets create -r zip -p {_shown(dataset.folder)}" for dataset in self.datasets),
+            "# Kaggle refuses to create a dataset twice. For those that exist, or the old ones would run:",
+            *(f"kaggle datasets version -m update -r zip -p {_shown(dataset.folder)}" for dataset in changing),
+            "# Once `kaggle datasets status OWNER/SLUG` says ready for each:",
+            f"kaggle kernels push -p {_shown(self.folder)}",
+        ]
+        return "\n".join([*lines, "", self.next_step()])
 
 
 def _shown(folder: Path) -> str:

@@ -13,7 +13,7 @@ from kitlib.errors import KitError, check_choice
 from kitlib.kaggle import datasets
 from kitlib.kaggle.inputs import Inputs, recipes_to_start
 from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, find_project
-from kitlib.kaggle.notebooks import defaults, parameter_cells, read_notebook
+from kitlib.notebooks import defaults, parameter_cells, read_notebook
 from kitlib.storage import StrPath, fingerprint
 
 

@@ -34,7 +34,7 @@ def class_scores(review: Review) -> Figure:
 def case_figure(review: Review, case: pd.Series) -> Figure:
     """One row of a review's cases: its spectrogram, over each member's timeline for the class."""
     held, row, code = review.held, case.name, case["class"]
-    file, focal = held.file_of[row], held.kind != "soundscapes"
+    file, focal = held.file_of[row], held.is_focal
     start = case["start"] if focal else max(0, case["start"] - _CONTEXT_S)
     samples = audio.read_excerpt(held.files["path"].iloc[file], start, case["end"] - start + _CONTEXT_S * (not focal))
     figure, (above, below) = canvas(2, 1, (11, 3.8), sharex=True, height_ratios=[3, 2])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import sqlite3
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -11,14 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
 from scipy import fft
 from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 from kitlib import audio
-from kitlib.cores import usable_cores
-from kitlib.errors import AudioError, KitError, listing
+from kitlib.errors import KitError
+from kitlib.parallel import for_each_file
 from kitlib.presence.features import Features
 from kitlib.storage import FORMAT, StrPath, fingerprint
 
@@ -51,11 +48,12 @@ class Extractor:
         paths: Iterable[StrPath],
         cache: StrPath | None = None,
         starts: Mapping[str, list[float]] | None = None,
-        skip_unreadable: bool = False,
+        failures: dict[str, str] | None = None,
     ) -> pd.DataFrame:
         """A row per clip and copy: `path`, `start`, `end`, the file's `duration` (seconds), `copy` and the features.
 
         Copy 0 is the clip itself. `starts` limits each path to some of its clips. `cache` is an SQLite file.
+        A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
         wanted = {str(path): starts[str(path)] if starts else None for path in paths}
         keys = {path: self._key(Path(path), some) for path, some in wanted.items()}
@@ -65,18 +63,10 @@ class Extractor:
                 for path, key in keys.items()
                 for (blob,) in store.execute("SELECT rows FROM clips WHERE key = ?", [key])
             }
-            todo, failures = [path for path in wanted if path not in found], []
-            results = Parallel(usable_cores(), prefer="threads", return_as="generator")(
-                delayed(self._try_file)(path, wanted[path], skip_unreadable) for path in todo
-            )
-            for rows, path in zip(tqdm(results, "Features", len(todo), unit="file", delay=5, mininterval=5), todo):
-                if isinstance(rows, AudioError):
-                    failures.append(rows)
-                    continue
+            todo = [path for path in wanted if path not in found]
+            for path, rows in for_each_file(lambda path: self._file(path, wanted[path]), todo, "Features", failures):
                 found[path] = rows
                 store.execute("INSERT OR REPLACE INTO clips VALUES (?, ?)", [keys[path], rows.tobytes()])
-        if failures:
-            warnings.warn(f"{len(failures):,} recordings are skipped: {listing(failures, 3)}", stacklevel=2)
         read, columns = [path for path in wanted if path in found], _COLUMNS + self.features.names
         values = np.vstack([np.empty((0, len(columns)), np.float32), *(found[path] for path in read)])
         table = pd.DataFrame(values, columns=columns)
@@ -86,14 +76,6 @@ class Extractor:
     def _key(self, path: Path, starts: list[float] | None) -> str:
         state = (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
         return fingerprint([FORMAT, str(path.absolute()), state, starts, dataclasses.astuple(self)])
-
-    def _try_file(self, path: str, starts: list[float] | None, forgiving: bool) -> np.ndarray | AudioError:
-        try:
-            return self._file(path, starts)
-        except AudioError as error:
-            if not forgiving:
-                raise
-            return error
 
     def _file(self, path: str, starts: list[float] | None) -> np.ndarray:
         """One file's rows. Only a block of its audio is in memory at a time."""

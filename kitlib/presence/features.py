@@ -66,7 +66,7 @@ def _spectra(clips: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
 
 @functools.cache
 def _mel_filters(rate: int) -> BandedFilters:
-    """Slaney's unit-area mel triangles."""
+    """Slaney's unit-area mel triangles. torchaudio has them too, but this model is to run without importing torch."""
     log_step = np.log(6.4) / 27  # the scale is linear up to 1 kHz, which is mel 15
     mels = np.linspace(0, 15 + np.log(rate / 2000) / log_step, N_MELS + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))

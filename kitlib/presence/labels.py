@@ -21,7 +21,7 @@ def strong_labels(model: PresenceModel, competition: Competition, cache: StrPath
     Other taxa get no rows: the model was taught that their calls are absence.
     """
     recordings = competition.recordings[competition.recordings["primary_label"].isin(maybe_birds(competition))]
-    clips = Extractor(model.features)(recordings["path"], cache, skip_unreadable=True)
+    clips = Extractor(model.features)(recordings["path"], cache)
     names = dict(zip(recordings["path"], recordings["filename"]))
     return clips.assign(file=clips["path"].map(names), probability=model.predict_clips(clips).round(4))[COLUMNS]
 

@@ -1,7 +1,6 @@
 """The trained presence model: XGBoost's trees, and the features that they expect."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +9,11 @@ import numpy as np
 import pandas as pd
 import xgboost
 
-from kitlib import audio
-from kitlib.errors import KitError, listing
+from kitlib.audio import find_audio
+from kitlib.errors import KitError, listing_causes
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import Features
-from kitlib.storage import StrPath, atomic_folder, file_digest, read_document, recover, write_manifest
+from kitlib.storage import StrPath, as_paths, atomic_folder, file_digest, read_document, recover, write_manifest
 from kitlib.tables import write_table
 
 WHOLE_FILE_S = 15
@@ -32,13 +31,13 @@ class PresenceModel:
         """One probability per file, (files,), in the order given. A folder stands for its audio files, sorted.
 
         A file of up to 15 s is one clip. A longer one gets the highest probability of its 5 s clips.
-        One that cannot be read gets NaN, and a warning with the cause.
+        One that cannot be read gets NaN, and is printed with its cause.
         """
-        given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-        files = [str(file) for path in given for file in (audio.find_audio(path) if path.is_dir() else [path])]
-        clips = Extractor(self.features, WHOLE_FILE_S)(files, skip_unreadable=len(files) > 1)
+        files = [str(file) for path in as_paths(paths) for file in (find_audio(path) if path.is_dir() else [path])]
+        failures: dict[str, str] = {}
+        clips = Extractor(self.features, WHOLE_FILE_S)(files, failures=failures)
         if files and clips.empty:
-            raise KitError(f"None of these files can be read as audio: {listing(files)}")
+            raise KitError(f"No file could be read: {listing_causes(failures)}")
         return pd.Series(self.predict_clips(clips)).groupby(clips["path"]).max().reindex(files).to_numpy(copy=True)
 
     def predict_clips(self, clips: pd.DataFrame) -> np.ndarray:

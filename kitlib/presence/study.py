@@ -5,18 +5,17 @@ score reruns the iterates without its test clips, so those clips have no say in 
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
 from sklearn import metrics
 
 from kitlib.competition.reader import Competition
-from kitlib.cores import usable_cores
-from kitlib.errors import KitError, check_choice, listing
+from kitlib.errors import KitError, check_choice, listing, listing_causes
+from kitlib.parallel import in_threads
 from kitlib.presence.clips import Extractor
 from kitlib.presence.model import PresenceModel
 from kitlib.presence.settings import LEARNERS, Settings
@@ -41,14 +40,17 @@ def gather_clips(
     def capped(table: pd.DataFrame) -> pd.DataFrame:
         return table.sample(min(len(table), settings.max_clips), random_state=settings.seed).sort_index()
 
-    features, noise = settings.features, (settings.copies, settings.seed)
-    clips = Extractor(features, LONGEST_LABELLED_S, *noise)(capped(labelled)["path"], cache)
+    features, noise, failures = settings.features, (settings.copies, settings.seed), dict[str, str]()
+    chosen = capped(labelled)
+    clips = Extractor(features, LONGEST_LABELLED_S, *noise)(chosen["path"], cache, failures=failures)
+    if lost := set(chosen["dataset"]) - set(chosen["dataset"][~chosen["path"].isin(list(failures))]):
+        raise KitError(f"No clip of the set {listing(sorted(lost))} could be read: {listing_causes(failures)}")
     if too_long := sorted(set(clips["path"][clips["start"] > 0])):
         raise KitError(f"A labelled clip may last up to {LONGEST_LABELLED_S} s. Longer: {listing(too_long)}.")
     clips = clips.merge(labelled, on="path").assign(given=True, species="")
     if competitions:
         recordings = pd.concat(map(weak_labels, competitions)).drop_duplicates("path", ignore_index=True)
-        chosen = capped(Extractor(features)(capped(recordings)["path"], cache, skip_unreadable=True))
+        chosen = capped(Extractor(features)(capped(recordings)["path"], cache))
         starts = chosen.groupby("path", sort=False)["start"].agg(list).to_dict()
         pool = Extractor(features, 0, *noise)(starts, cache, starts).merge(recordings, on="path")
         clips = pd.concat([clips, pool.assign(given=False)], ignore_index=True) if starts else clips
@@ -57,17 +59,12 @@ def gather_clips(
 
 def measure(truth: np.ndarray, probability: np.ndarray) -> dict[str, float]:
     """Accuracy, precision and recall at 0.5, and AUROC. What is undefined, such as AUROC on one class, is NaN."""
+    if not len(truth):
+        return dict.fromkeys(["accuracy", "precision", "recall", "auroc"], np.nan)
     said, bird = probability > 0.5, truth == 1
-    return {
-        "accuracy": (said == bird).mean() if len(bird) else np.nan,
-        "precision": bird[said].mean() if said.any() else np.nan,
-        "recall": said[bird].mean() if bird.any() else np.nan,
-        "auroc": metrics.roc_auc_score(bird, probability) if 0 < bird.sum() < len(bird) else np.nan,
-    }
-
-
-def _in_parallel(work: Callable[..., Any], jobs: Iterable[Any]) -> list[Any]:
-    return Parallel(usable_cores(), prefer="threads")(delayed(work)(job) for job in jobs)
+    precision, recall, *_ = metrics.precision_recall_fscore_support(bird, said, average="binary", zero_division=np.nan)
+    auroc = metrics.roc_auc_score(bird, probability) if 0 < bird.sum() < len(bird) else np.nan
+    return {"accuracy": metrics.accuracy_score(bird, said), "precision": precision, "recall": recall, "auroc": auroc}
 
 
 class Study:
@@ -129,11 +126,12 @@ class Study:
     @cached_property
     def _by_group(self) -> list[tuple[np.ndarray, list[Fit]]]:
         splits = [self.split(repeat) for repeat in range(max(self.settings.repeats))]
-        return list(zip(splits, _in_parallel(self.iterate, splits)))
+        return list(zip(splits, in_threads(self.iterate, splits, "Fitting splits")))
 
     @cached_property
     def _by_set(self) -> dict[str, list[Fit]]:
-        return dict(zip(self.sets, _in_parallel(self.iterate, self.sets.values()))) if len(self.sets) > 1 else {}
+        left_out = self.sets if len(self.sets) > 1 else {}
+        return dict(zip(left_out, in_threads(self.iterate, left_out.values(), "Leaving sets out")))
 
     def _score(self, trials: Sequence[tuple[Fit, np.ndarray]]) -> dict[str, float]:
         """Means over (fit, test rows) pairs."""
@@ -172,7 +170,8 @@ class Study:
             return {"learner": learner, "trees": trees, "depth": depth, **self._score(trials)}
 
         learners = (settings.first_learners, settings.second_learners)[stage]
-        return pd.DataFrame(_in_parallel(score, itertools.product(learners, settings.grid_trees, settings.grid_depths)))
+        points = list(itertools.product(learners, settings.grid_trees, settings.grid_depths))
+        return pd.DataFrame(in_threads(score, points, "Fitting the grid"))
 
     def scores(self, iterate: str) -> pd.DataFrame:
         """One iterate under each protocol. The first row is the headline."""
@@ -191,7 +190,7 @@ class Study:
         for name, fits in self._by_set.items():
             trials[LEFT_OUT, name] = [(fits[stage], self.sets[name] & self.original)]
         name = "random rows, with copies and self-made labels" if stage else "random clips"
-        trials[CARD, name] = _in_parallel(at_random, range(settings.repeats[stage]))
+        trials[CARD, name] = list(in_threads(at_random, range(settings.repeats[stage]), "Fitting splits"))
         return self._report(iterate, trials)
 
     def last_check(self, species: Sequence[str] = ()) -> pd.DataFrame:

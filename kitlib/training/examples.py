@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kitlib import audio
-from kitlib.errors import KitError, listing
+from kitlib.errors import KitError, listing_causes
 from kitlib.training.augment import Batch
 from kitlib.training.clips import Clip, ClipReader
 from kitlib.training.material import Material
@@ -59,8 +59,8 @@ class Examples:
 
     def _unreadable(self, clips: list[Clip]) -> KitError:
         causes = self.reader.unreadable
-        examples = listing((f"{clip.path} ({causes[clip.path]})" for clip in clips if clip.path in causes), 2)
-        return KitError(f"Hardly any of these files can be read: {examples}")
+        own = {clip.path: causes[clip.path] for clip in clips if clip.path in causes}
+        return KitError(f"Hardly any of these files can be read: {listing_causes(own)}")
 
     def _loudest_crop(self, clip: Clip, crops: int, rng: np.random.Generator) -> np.ndarray | None:
         found = [self.reader.excerpt(clip, self.recipe.excerpt_s, self._position(clip, rng)) for _ in range(crops)]

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from kitlib.competition.metrics import macro_auc
-from kitlib.cores import usable_cores
 from kitlib.errors import KitError, listing
 from kitlib.models.model import Model
+from kitlib.parallel import usable_cores
 from kitlib.training.augment import Batch, augment
 from kitlib.training.examples import Examples
 from kitlib.training.losses import Loss

@@ -1,23 +1,17 @@
 """Recipes: every setting that decides what a run learns. docs/settings.md explains each."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal
 
 from kitlib.audio import RATE
 from kitlib.errors import KitError, check_choice
 from kitlib.inference.features import Features
-
-Share = Annotated[float, 0, 1]
-Amount = Annotated[float, 0, math.inf]
-Positive = Annotated[float, 1e-12, math.inf]
-Count = Annotated[int, 1, math.inf]
-Steps = Annotated[int, 0, math.inf]
+from kitlib.settings import Amount, Checked, Count, Positive, Share, Whole
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Checked):
     """The defaults are the Vanilla ConvNet's in Schlüter 2021, but for `context_s`."""
 
     # Front end
@@ -33,7 +27,7 @@ class Recipe:
     # Predictor and pooling
     predictor: str = "vanilla"
     pretrained: bool = False
-    stages: Steps = 0
+    stages: Whole = 0
     dropout: Share = 0.5
     dropout_samples: Count = 1
     drop_path: Share = 0.0
@@ -68,24 +62,23 @@ class Recipe:
     loss: Literal["bce", "focal", "softmax"] = "bce"
     optimizer: Literal["adam", "adamw"] = "adam"
     schedule: Literal["plateau", "cosine"] = "plateau"
-    steps: Steps = 1_000_000  # 0: as many as fit into max_minutes
+    steps: Whole = 1_000_000  # 0: as many as fit into max_minutes
     batch_size: Count = 16
     learning_rate: Positive = 1e-3
     weight_decay: Amount = 0.0
     pretrained_rate: Amount = 1.0
-    freeze_steps: Steps = 0
+    freeze_steps: Whole = 0
     average_weights: Share = 0.0
     validate_every: Count = 1000
     validation_clips: Count = 6400
     patience: Count = 10
     # Geography
-    place: tuple[float, ...] = ()
+    place: tuple[Annotated[float, -180, 180], ...] = ()  # latitude and longitude
     radius_km: Amount = 0.0
     distance_power: Amount = 0.0
 
     def __post_init__(self) -> None:
-        for name, hint in get_type_hints(Recipe, include_extras=True).items():
-            object.__setattr__(self, name, _checked(name, getattr(self, name), hint))
+        super().__post_init__()
         rules = {
             "fmin must be below fmax": self.fmin < self.fmax,
             "hop must not exceed n_fft": self.hop <= self.n_fft,
@@ -104,39 +97,8 @@ class Recipe:
     def features(self) -> Features:
         return Features(self.n_fft, self.hop, self.bands, self.fmin, self.fmax)
 
-    def replace(self, **overrides: Any) -> "Recipe":
-        for name in overrides:
-            check_choice("setting", name, [field.name for field in dataclasses.fields(self)])
-        return dataclasses.replace(self, **overrides)
-
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"place": list(self.place)}
-
-
-def _checked(name: str, value: Any, hint: Any) -> Any:
-    """`value` in its one spelling, so that 5 and 5.0 are the same recipe."""
-    if get_origin(hint) is Literal:
-        if isinstance(value, bool) and "on" in get_args(hint):
-            return "on" if value else "off"  # papermill's YAML reads these words as booleans
-        check_choice(name, value, get_args(hint))
-    elif get_origin(hint) is Annotated:
-        kind, low, high = get_args(hint)
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)  # YAML reads 1e-3 as text
-        except (TypeError, ValueError):
-            number = math.nan
-        if not (low <= number <= high and math.isfinite(number) and kind(number) == number):
-            raise KitError(
-                f"{name} must be a{' whole' * (kind is int)} number from {low:g} to {high:g}, not {value!r}."
-            )
-        return kind(number)
-    elif get_origin(hint) is tuple:
-        if not (isinstance(value, list | tuple) and all(isinstance(part, int | float) for part in value)):
-            raise KitError(f"The setting {name} must be [latitude, longitude], not {value!r}.")
-        return tuple(map(float, value))
-    elif not isinstance(value, hint):
-        raise KitError(f"The setting {name} must be a {hint.__name__}, not {value!r}.")
-    return value
 
 
 _PANNS = Recipe(

@@ -10,8 +10,8 @@ import cloudpickle
 import torch
 from torch import distributed
 
-from kitlib.cores import usable_cores
 from kitlib.errors import KitError
+from kitlib.parallel import usable_cores
 
 Result = TypeVar("Result")
 

@@ -9,6 +9,7 @@ import papermill
 
 from kitlib.errors import KitError, check_choice
 from kitlib.inference.run import Run
+from kitlib.notebooks import defaults, read_notebook
 from kitlib.storage import StrPath, plain_name
 from kitlib.training.recipe import Recipe, apply_variation, get_recipe
 
@@ -19,10 +20,10 @@ def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir:
     A variation is a run's name with parameters of the notebook, recipe settings, or both. A finished run is not
     trained again, and a failure costs only its own run: all failures are raised at the end.
     """
-    defaults, jobs = papermill.inspect_notebook(notebook), {}
+    known, jobs = defaults(read_notebook(Path(notebook))), {}
     for name, variation in variations.items():  # all are checked before the first starts
         for key in variation:
-            check_choice("parameter or setting", key, [*defaults, *Recipe.__dataclass_fields__])
+            check_choice("parameter or setting", key, [*known, *Recipe.__dataclass_fields__])
         parameters = apply_variation(shared, variation)
         get_recipe(parameters["recipe"], **parameters["overrides"])
         jobs[plain_name(name, "run")] = parameters | {"name": name, "work_dir": str(work_dir)}

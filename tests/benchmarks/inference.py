@@ -23,12 +23,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kitlib.audio import RATE, audio_in
 from kitlib.competition.editions import Edition
-from kitlib.cores import usable_cores
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.chunks import for_each_file, listen
+from kitlib.inference.chunks import listen
 from kitlib.inference.windows import Rule, Stage
 from kitlib.models.geometry import measure_geometry
+from kitlib.parallel import for_each_file, usable_cores
 from kitlib.training.export import export
 
 CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
@@ -45,7 +45,7 @@ def kit(name, scratch, overlap=False, **overrides):
 
 
 def score(scorer, files):
-    return [scorer.blend.answer(scored.members) for scored in for_each_file(scorer, files)]
+    return [scorer.blend.answer(scored.members) for _, scored in for_each_file(scorer, files, "Scoring")]
 
 
 class Peers:

@@ -17,7 +17,7 @@ from joblib import Parallel, delayed
 from threadpoolctl import threadpool_limits
 
 from kitlib import audio
-from kitlib.cores import usable_cores
+from kitlib.parallel import usable_cores
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import Features
 

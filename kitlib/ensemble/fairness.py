@@ -1,0 +1,74 @@
+"""Which labelled files a run may be scored on: those of whose site or recordist it has heard nothing."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from kitlib.competition.folds import recordist_groups, soundscape_groups
+from kitlib.competition.reader import Competition
+from kitlib.ensemble.timelines import CENTRAL_S
+from kitlib.errors import KitError
+from kitlib.inference.run import Run
+
+SOUNDSCAPES, FOCAL = "soundscapes", "focal recordings"
+
+
+class Labelled(NamedTuple):
+    """A competition's files of one `kind`, and their labels.
+
+    Attributes
+    ----------
+    files : `path`, `id`, `site`, `group` (what is held out together). Unlabelled ones tell what a run has heard.
+    windows : `path`, `start`, `end` (seconds), `labels`.
+    """
+
+    kind: str
+    window_s: float
+    files: pd.DataFrame
+    windows: pd.DataFrame
+
+    def new_to(self, runs: Sequence[Run]) -> np.ndarray:
+        """A mask of the labelled files that one of these runs may be scored on."""
+        unheard = [_unheard(self.files, run.seen) for run in runs if not run.is_refit]
+        return self.files["path"].isin(self.windows["path"]).to_numpy() & np.any(unheard, axis=0)
+
+
+def _unheard(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
+    return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
+
+
+def unheard_groups(competition: Competition, seen: frozenset[str]) -> list[str]:
+    """The labelled sites, or days of a site, of which no recording is among `seen`."""
+    files = competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
+    return sorted(set(files["group"][_unheard(files, seen) & files["labelled"]]))
+
+
+def labelled_soundscapes(competition: Competition) -> Labelled:
+    files = competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
+    windows, window_s = competition.windows.merge(files[["file", "path"]], on="file"), competition.edition.window_s
+    off_grid = windows[(windows["start"] % window_s != 0) | (windows["end"] - windows["start"] != window_s)]
+    if len(off_grid):
+        file, start, end = off_grid.iloc[0][["file", "start", "end"]]
+        table = competition.folder / competition.edition.labels_table
+        raise KitError(f"{table}: {file} from {start:g} to {end:g} s is not one of the {window_s:g} s windows.")
+    return Labelled(SOUNDSCAPES, window_s, files, windows)
+
+
+def labelled_recordings(competition: Competition) -> Labelled:
+    recordings = competition.recordings.drop_duplicates("path")
+    files = recordings.assign(site="", group=recordist_groups(recordings) if len(recordings) else 0)
+    labels = [(primary, *others) for primary, others in zip(files["primary_label"], files["secondary_labels"])]
+    windows = pd.DataFrame({"path": files["path"], "start": 0.0, "end": float(CENTRAL_S), "labels": labels})
+    return Labelled(FOCAL, CENTRAL_S, files, windows)
+
+
+def families_of(runs: Sequence[Run]) -> list[list[Run]]:
+    """Runs that differ in their fold alone. A second run of one fold, with other teachers say, starts anew."""
+    families, repeats = defaultdict(list), Counter[tuple]()
+    for run in runs:
+        repeats[run.info["family"], run.info["fold"]] += 1
+        families[run.info["family"], repeats[run.info["family"], run.info["fold"]]].append(run)
+    return list(families.values())
