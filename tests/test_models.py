@@ -13,9 +13,9 @@ from kitlib.models.frontend import FrontEnd
 from kitlib.models.geometry import measure_geometry
 from kitlib.models.pooling import Pooling
 from kitlib.training.export import export
+from kitlib.training.fast_step import speed_up
 from kitlib.training.losses import bce
 from kitlib.training.recipe import RECIPES
-from kitlib.training.speed import speed_up
 
 RATE = 32000
 MEL = Features(1024, 320, 64, 50, 14000)

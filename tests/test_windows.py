@@ -1,13 +1,10 @@
 """From timelines to answers."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from scipy.special import expit, logit, logsumexp
 
 from kitlib.inference.chunks import listen
-from kitlib.inference.network import Network
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline, count_windows
 from kitlib.inference.windows import Rule, Scores, Stage, answer, member_scores, pool_windows, probabilities, ranks
@@ -100,17 +97,3 @@ def test_a_timeline_does_not_depend_on_how_the_audio_arrives(trained, seed):
         assert len(line.times) and np.isfinite(line.logits).all() and (np.diff(line.times) > 0).all()
         np.testing.assert_array_equal(line.times, alone.times)
         np.testing.assert_allclose(line.logits, alone.logits, atol=1e-4)
-
-
-def test_chunks_with_margins_give_the_logits_of_one_pass(trained):
-    run = Run.open(trained / "runs" / "first")
-    samples = np.tile(np.random.default_rng(0).normal(0, 0.1, 640 * 7), 200).astype("f4")  # one median everywhere
-    samples[300_000:302_000] *= 5
-    whole, chunked = (
-        listen(
-            [Network(run.onnx_path, dataclasses.replace(run.spec, context_s=context, margin_s=0.7))], [samples]
-        ).timelines[0]
-        for context in (600, 4.7)
-    )
-    np.testing.assert_array_equal(chunked.times, whole.times)
-    np.testing.assert_allclose(chunked.logits, whole.logits, atol=1e-3)

@@ -68,20 +68,25 @@ class _Listener:
         return first - first % spec.geometry.stride if spec.margin_s else first
 
     def advance(self, last: bool) -> None:
-        spec, frames = self.network.spec, self.frames
+        """Run all chunks whose frames have arrived."""
+        spec, frames, began, pieces = self.network.spec, self.frames, time.perf_counter(), []
         while True:
             start_s, end_s = self.chunk * spec.context_s, (self.chunk + 1) * spec.context_s
             end = spec.features.first_frame_from(end_s + spec.margin_s)
             if spec.features.first_frame_from(start_s) >= frames.end or (end > frames.end and not last):
-                return
-            began, first = time.perf_counter(), self.first_frame(min(end, frames.end))
+                break
+            first = self.first_frame(min(end, frames.end))
             line = self.network(frames.values[:, first - frames.first : end - frames.first], first)
-            own = slice(*line.times.searchsorted([start_s, end_s]))
-            if own.stop > own.start:
-                line = Timeline(line.times[own], line.logits[own], line.weights[own], line.peaks[own], line.sharpness)
-                self.pieces.append(line.condensed(self.cell_s) if self.cell_s else line)
+            if len((own := line.between(start_s, end_s)).times):
+                pieces.append(own)
             self.chunk += 1
-            self.seconds += time.perf_counter() - began
+        if pieces:
+            self.pieces.append(self.joined(pieces))
+        self.seconds += time.perf_counter() - began
+
+    def joined(self, pieces: Sequence[Timeline]) -> Timeline:
+        line = Timeline.join(pieces)
+        return line.condensed(self.cell_s) if self.cell_s else line
 
 
 def listen(networks: Sequence[Network], blocks: Iterable[np.ndarray], cell_s: float | None = None) -> Heard:
@@ -105,7 +110,7 @@ def listen(networks: Sequence[Network], blocks: Iterable[np.ndarray], cell_s: fl
         samples += len(block)
         push(block, last=False)
     push(np.zeros(0, np.float32), last=True)
-    timelines = [Timeline.join(listener.pieces) for listener in listeners]
+    timelines = [listener.joined(listener.pieces) for listener in listeners]
     return Heard(timelines, samples / audio.RATE, [listener.seconds for listener in listeners])
 
 

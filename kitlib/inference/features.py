@@ -1,17 +1,17 @@
 """What a network is fed: mel magnitudes, or for outside models the waveform itself."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from scipy import fft
+from scipy import fft, sparse
 
 from kitlib.audio import RATE
 
-FRAMES_IN_CACHE = 64
-_BANDS_AT_ONCE = 8  # small enough for BLAS to stay on one thread
+FRAMES_IN_CACHE = 256
 
 
 def mel_filters(fmin: Any, fmax: Any, positions: Any, bin_hz: Any) -> Any:
@@ -31,23 +31,6 @@ def mel_filters(fmin: Any, fmax: Any, positions: Any, bin_hz: Any) -> Any:
     low, centre, high = edges[..., :-2, :], edges[..., 1:-1, :], edges[..., 2:, :]
     triangles = ((bin_hz - low) / (centre - low)).clip(max=(high - bin_hz) / (high - centre)).clip(min=0)
     return triangles / triangles.sum(-1)[..., None].clip(min=1e-12)
-
-
-class BandedFilters:
-    """Applies a filterbank, (bands, bins), as small dense blocks along its diagonal: the rest is zeros."""
-
-    def __init__(self, filters: np.ndarray) -> None:
-        self.blocks = []
-        for first in range(0, len(filters), _BANDS_AT_ONCE):
-            bands = slice(first, first + _BANDS_AT_ONCE)
-            used = np.flatnonzero(filters[bands].any(axis=0))
-            bins = slice(used.min(initial=filters.shape[1]), used.max(initial=0) + 1)
-            self.blocks.append((bands, bins, np.ascontiguousarray(filters[bands, bins].T, np.float32)))
-
-    def __call__(self, spectra: np.ndarray, out: np.ndarray) -> None:
-        """(frames, bins) into `out`, (frames, bands)."""
-        for bands, bins, weights in self.blocks:
-            np.matmul(spectra[:, bins], weights, out=out[:, bands])
 
 
 @dataclass(frozen=True)
@@ -70,7 +53,7 @@ class Features:
 
     def first_frame_from(self, time_s: float) -> int:
         """The first frame whose centre is not before `time_s`."""
-        return max(0, int(np.ceil((time_s * self.rate - self.n_fft / 2) / self.hop)))
+        return max(0, math.ceil((time_s * self.rate - self.n_fft / 2) / self.hop))
 
     @cached_property
     def filters(self) -> np.ndarray:
@@ -79,16 +62,30 @@ class Features:
         return mel_filters(self.fmin, self.fmax, positions, bin_hz).astype(np.float32)
 
     @cached_property
-    def _banded(self) -> BandedFilters:
-        return BandedFilters(self.filters)
+    def _sparse_filters(self) -> sparse.csr_array:
+        return sparse.csr_array(self.filters[:, : self._bins])
+
+    @property
+    def _bins(self) -> int:
+        """How many FFT bins lie up to `fmax`."""
+        return min(int(self.fmax * self.n_fft / self.rate), self.n_fft // 2) + 1
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """At least `n_fft` samples to (bands, frames) magnitudes under a symmetric Hann window."""
         if not self.bands:
             return samples[None]
-        frames, window = sliding_window_view(samples, self.n_fft)[:: self.hop], np.hanning(self.n_fft).astype("f4")
-        mel = np.empty((len(frames), self.bands), np.float32)
+        frames = sliding_window_view(np.asarray(samples, np.float32), self.n_fft)[:: self.hop]
+        window, mel = np.hanning(self.n_fft).astype(np.float32), np.empty((self.bands, len(frames)), np.float32)
         for start in range(0, len(frames), FRAMES_IN_CACHE):
             block = slice(start, start + FRAMES_IN_CACHE)
-            self._banded(np.abs(fft.rfft(frames[block] * window)), out=mel[block])
-        return mel.T
+            mel[:, block] = self._sparse_filters @ np.abs(self._spectrum(frames[block] * window))
+        return mel
+
+    def _spectrum(self, frames: np.ndarray) -> np.ndarray:
+        """The real FFT of float32 (frames, n_fft) up to `fmax`: (bins, frames)."""
+        if self.n_fft % 2 or fft.next_fast_len(self.n_fft) == self.n_fft:
+            return fft.rfft(frames.T, axis=0)[: self._bins]
+        # SciPy does an awkward length, such as the paper's 2 x 743, as a complex one. Samples in pairs halve that.
+        pairs, bins = fft.fft(frames.view(np.complex64).T, axis=0), np.arange(self._bins)
+        turn = (-0.5j * np.exp(-2j * np.pi * bins / self.n_fft)).astype(np.complex64)[:, None]
+        return pairs[bins % len(pairs)] * (0.5 + turn) + pairs[-bins].conj() * (0.5 - turn)

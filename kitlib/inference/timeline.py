@@ -60,6 +60,11 @@ class Timeline:
             logits = (total - np.log(weights)) / self.sharpness
         return Timeline(centres, logits, weights, peaks, self.sharpness)
 
+    def between(self, start_s: float, end_s: float) -> "Timeline":
+        """The entries with start <= stamp < end."""
+        own = slice(*self.times.searchsorted([start_s, end_s]))
+        return Timeline(self.times[own], self.logits[own], self.weights[own], self.peaks[own], self.sharpness)
+
     def condensed(self, cell_s: float) -> "Timeline":
         """One entry per `cell_s` seconds. Windows made of whole cells pool to what they did before."""
         cells = np.unique(self.times // cell_s)

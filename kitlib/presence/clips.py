@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from scipy import fft
-from threadpoolctl import threadpool_limits
 
 from kitlib import audio
 from kitlib.errors import KitError
@@ -57,7 +56,7 @@ class Extractor:
         """
         wanted = {str(path): starts[str(path)] if starts else None for path in paths}
         keys = {path: self._key(Path(path), some) for path, some in wanted.items()}
-        with _open_cache(cache) as store, threadpool_limits(1, "blas"):
+        with _open_cache(cache) as store:
             found = {
                 path: np.frombuffer(blob, np.float32).reshape(-1, len(_COLUMNS) + 24)
                 for path, key in keys.items()

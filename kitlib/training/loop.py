@@ -19,10 +19,10 @@ from kitlib.models.model import Model
 from kitlib.parallel import usable_cores
 from kitlib.training.augment import Batch, augment
 from kitlib.training.examples import Examples
+from kitlib.training.fast_step import speed_up
 from kitlib.training.losses import Loss
 from kitlib.training.progress import Progress, restore_checkpoint, save_checkpoint
 from kitlib.training.replicas import Replica
-from kitlib.training.speed import speed_up
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 CHECKPOINT_EVERY_S = 600
