@@ -1,4 +1,4 @@
-"""Two things that the profile of a training step on a CPU asked for. Each saves about a tenth."""
+"""What the profile of a training step on a CPU asked for."""
 
 import ctypes
 import platform
@@ -25,6 +25,8 @@ def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is SqueezeExcite:
             module.__class__ = _ChannelsLastSqueezeExcite
+        elif isinstance(module, nn.SiLU):
+            module.inplace = False  # in place, autograd first copies the input
     if platform.libc_ver()[0] == "glibc":
         # Keep freed activations for the next step, and spare the kernel clearing their pages again.
         for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):

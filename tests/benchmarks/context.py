@@ -1,29 +1,33 @@
-"""What a long context costs: runs scored in chunks of several lengths, against window by window.
+"""What a long context costs: each run's macro AUC in chunks of several lengths, against excerpt by excerpt.
 
 python tests/benchmarks/context.py DATA WORK RUN_DIR ...
 """
 
 import sys
 
-import pandas as pd
-
 import kitlib
+from kitlib.ensemble.compare import bootstrap
 from kitlib.ensemble.heldout import hold_out
 from kitlib.ensemble.tuning import fit
 from kitlib.inference.run import Run, find_runs
 from kitlib.inference.windows import Rule
 
+
+def chunked(run, **changes):
+    return Run(run.folder, run.info | {"network": run.info["network"] | changes})
+
+
 data, work, *run_dirs = sys.argv[1:]
-competition, rows = kitlib.read_competition(data), {}
+competition = kitlib.read_competition(data)
 for run in find_runs(run_dirs):
-    contexts = {
-        "by window": {"context_s": 5, "margin_s": 0, "excerpt_s": 5},
-        "its excerpt length": {"context_s": run.spec.excerpt_s},
-        "whole file": {"context_s": 600},
-    }
-    rows[run.name] = {"excerpt_s": run.spec.excerpt_s}
-    for name, changes in contexts.items():
-        variant = Run(run.folder, run.info | {"network": run.info["network"] | changes})
-        held = hold_out(competition, [variant], work).judged_by("macro_auc")
-        rows[run.name] |= {"files": str(held), name: fit(held, [0], Rule())[1]}
-print(pd.DataFrame.from_dict(rows, orient="index").round(4).to_string())
+    by_excerpt = chunked(run, context_s=run.spec.excerpt_s, margin_s=0)
+    ways = {f"as exported ({run.spec.context_s:g} s)": run, "the whole file": chunked(run, context_s=600)}
+    if run.spec.excerpt_s > 5:
+        ways["window by window"] = chunked(run, context_s=5, excerpt_s=5, margin_s=0)
+    elif run.spec.context_s < 20:
+        ways["20 s"] = chunked(run, context_s=20)
+    held = hold_out(competition, [by_excerpt], work).judged_by("macro_auc")
+    print(f"{run.name}: {fit(held, [0], Rule())[1]:.3f} in excerpts of {run.spec.excerpt_s:g} s, on {held}")
+    for name, variant in ways.items():
+        change = bootstrap(hold_out(competition, [variant, by_excerpt], work, join_folds=False).judged_by("macro_auc"))
+        print(f"  {name}: {change.difference:+.4f} (95% interval {change.low:+.3f} to {change.high:+.3f})", flush=True)

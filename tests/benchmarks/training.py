@@ -53,7 +53,7 @@ def step(scratch):
             softmax(plain(batch.waves), batch.targets).mean().backward()
             optimizer.step()
 
-    seconds = medians({"plain": plain_loop, "kit": lambda: [trainer.step(batch) for batch in batches]}, 5)
+    seconds = medians({"plain": plain_loop, "kit": lambda: [trainer.step(batch) for batch in batches]}, 9)
     times = f"{seconds['plain'] / STEPS:.3f} s in a plain loop against {seconds['kit'] / STEPS:.3f} s"
     print(f"Step: {times}, ratio {seconds['plain'] / seconds['kit']:.2f} (target 1.3)")
 
