@@ -22,16 +22,21 @@ class Checked:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _checked(field.name, getattr(self, field.name), field.type))
+            object.__setattr__(self, field.name, checked(field.name, getattr(self, field.name), field.type))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
 
     def replace(self, **changes: Any) -> Self:
         """A copy with `changes`. A misspelt name is an error that names the nearest one."""
         for name in changes:
-            check_choice(self.noun, name, [field.name for field in dataclasses.fields(self)])
+            check_choice(self.noun, name, self.names())
         return dataclasses.replace(self, **changes)
 
 
-def _checked(name: str, value: Any, hint: Any) -> Any:
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as its annotation `hint` asks for it, or an error that gives its `name`."""
     form, parts = get_origin(hint), get_args(hint)
     if form is Annotated:
         return _number(name, value, *parts)
@@ -39,7 +44,7 @@ def _checked(name: str, value: Any, hint: Any) -> Any:
         any_length = parts[-1] is ...
         if not isinstance(value, list | tuple) or not (any_length or len(value) == len(parts)):
             raise KitError(f"{name} must be a list{'' if any_length else f' of {len(parts)}'}, not {value!r}.")
-        return tuple(_checked(f"each of {name}", item, parts[0]) for item in value)
+        return tuple(checked(f"each of {name}", item, parts[0]) for item in value)
     if form is Literal:
         if isinstance(value, bool) and "on" in parts:
             return "on" if value else "off"  # papermill's YAML reads these words as booleans

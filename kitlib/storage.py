@@ -54,6 +54,12 @@ def file_digest(path: StrPath) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def file_version(path: StrPath) -> list[object]:
+    """What tells a cache one file from another, and from itself after an edit."""
+    status = Path(path).stat() if Path(path).is_file() else None
+    return [str(Path(path).absolute()), status and (status.st_size, status.st_mtime_ns)]
+
+
 @contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it is written in full."""

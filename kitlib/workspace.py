@@ -9,7 +9,7 @@ from typing import Any
 from kitlib import mounts
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.storage import StrPath, refuse_inside
+from kitlib.storage import StrPath, as_paths, refuse_inside
 
 SESSION_MINUTES = 11.5 * 60  # Kaggle ends a session at 12 hours
 
@@ -49,9 +49,9 @@ def _data_folder(data_dir: StrPath, work: Path) -> Path:
     return input_path(data_dir) or make_demo(work / "demo-data")
 
 
-def run_folders(run_dirs: Sequence[StrPath], work: Path) -> list[Path]:
+def run_folders(run_dirs: StrPath | Sequence[StrPath], work: Path) -> list[Path]:
     """Where to look for runs: `run_dirs`, or by default the work folder and all that is attached."""
-    named = [path for value in ([run_dirs] if isinstance(run_dirs, str) else run_dirs) if (path := input_path(value))]
+    named = [path for path in map(input_path, as_paths(run_dirs or [])) if path]
     return named or [work, *sorted(set(mounts.attached()) - set(mounts.competitions()))]
 
 

@@ -197,3 +197,8 @@ def test_a_label_in_another_case_or_unicode_form_is_its_class(tmp_path):
 def test_an_editions_settings_are_checked(setting, cause):
     with pytest.raises(KitError, match=cause):
         EDITIONS[2026].replace(**setting)
+
+
+def test_ones_own_table_of_recordings_takes_no_submission(tmp_path, demo):
+    own = kitlib.read_competition(write(tmp_path, train="primary_label,filename,author\na,a/1.ogg,someone\n"))
+    assert demo.takes_submissions and not own.takes_submissions

@@ -3,16 +3,18 @@ import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import torch
 from simulated import simulated
 
 import kitlib
 from kitlib import KitError
 from kitlib.ensemble import compare
-from kitlib.ensemble.fairness import unheard_groups
+from kitlib.ensemble.fairness import labelled_soundscapes, unheard_groups
 from kitlib.ensemble.heldout import hold_out
 from kitlib.ensemble.pseudo import PseudoLabels, pseudo_label, sharpen
 from kitlib.ensemble.search import headline, remove_at_random, search
+from kitlib.ensemble.timelines import stored_timelines
 from kitlib.ensemble.tuning import Plan, fit
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, pack
@@ -180,14 +182,18 @@ def test_an_outside_onnx_model_teaches_and_joins_a_blend(demo, trained, tmp_path
     )
     (tmp_path / "map.csv").write_text("Class;Index\nwhithr;2\nlowowl;1\nunknown;0\n")
     arguments, options = (
-        (model, tmp_path / "map.csv", demo.classes),
+        (model, tmp_path / "map.csv", demo),
         {"rate": 48000, "window_s": 3, "probabilities": True},
     )
     with pytest.raises(KitError, match="Known: embedding, scores"):
         import_onnx(*arguments, tmp_path / "runs/tones", **options)
     with pytest.raises(KitError, match="does not take 240000 samples"):
         import_onnx(*arguments, tmp_path / "runs/tones", **options | {"window_s": 5}, output="scores")
-    run = import_onnx(*arguments, tmp_path / "runs/tones", **options, output="scores")
+    with pytest.raises(KitError, match="`seen` names no recording"):
+        import_onnx(*arguments, tmp_path / "runs/tones", **options, output="scores", seen=["elsewhere.ogg"])
+    first = demo.recordings.iloc[0]
+    run = import_onnx(*arguments, tmp_path / "runs/tones", **options, output="scores", seen=first["filename"])
+    assert run.seen == {first["id"]}
     labels = pseudo_label(demo, [run], ["tones"])
     assert (
         labels.taught == ["lowowl", "whithr"]
@@ -209,3 +215,36 @@ def test_an_outside_onnx_model_teaches_and_joins_a_blend(demo, trained, tmp_path
 def test_a_lone_file_scores_the_untuned_blend():
     blend = search(simulated([("good", 1, 20), ("bad", 1, -40)], files=1))
     assert names(blend)[0] == "good" and blend.report["score"] == 0 and "untuned" in headline(blend)
+
+
+def test_files_of_one_name_and_size_keep_their_own_timelines(demo, trained, tmp_path):
+    run, paths = Run.open(trained / "runs/first"), [tmp_path / bird / "2024" / "dawn.wav" for bird in "ab"]
+    for path, source in zip(paths, demo.soundscapes["path"]):
+        path.parent.mkdir(parents=True)
+        soundfile.write(path, soundfile.read(source)[0][:320_000], 32_000)
+    stored = stored_timelines({str(path): [run] for path in paths}, tmp_path / "cache", 2.5, central=False)
+    assert not np.allclose(*(by_run[run].logits for by_run in stored.values()))
+
+
+def test_validation_has_a_submissions_windows(demo, tmp_path):
+    soundfile.write(tmp_path / "a.wav", np.zeros(round(10.4 * 32_000)), 32_000)
+    path, labelled = str(tmp_path / "a.wav"), labelled_soundscapes(demo)
+    assert labelled._replace(windows=labelled.windows[:1].assign(path=path)).count_windows([path]).tolist() == [2]
+
+
+def test_short_label_rows_are_united_for_longer_windows(demo):
+    rows = demo.windows[:5].assign(labels=[("a",), ("b", "a"), (), (), ("c",)])
+    longer = dataclasses.replace(demo, edition=demo.edition.replace(window_s=10), windows=rows)
+    windows = labelled_soundscapes(longer).windows
+    assert windows[["start", "end", "labels"]].to_numpy().tolist() == [[0, 10, ("a", "b")], [10, 20, ()]]
+    with pytest.raises(KitError, match="from 0 to 5 s is not one of the 3 s windows"):
+        labelled_soundscapes(dataclasses.replace(demo, edition=demo.edition.replace(window_s=3)))
+
+
+def test_runs_from_other_weights_are_other_members(demo, trained, tmp_path):
+    def family(start, fold):
+        run = kitlib.train(demo, BRIEF, tmp_path / f"{start.name}-{fold}", fold=fold, weights=start)
+        return run.info["family"]
+
+    first, other = trained / "runs/first", kitlib.train(demo, BRIEF, tmp_path / "other").folder
+    assert family(first, 0) == family(first, "all") != family(other, "all")

@@ -70,6 +70,7 @@ def test_bad_sets_are_explained(tmp_path, rows, message):
         ({"repeats": 3}, "must be a list"),
         ({"repeats": [3, 3]}, "must be a list of 3"),
         ({"grid_trees": []}, "must not be empty"),
+        ({"percentiles": [5, 5, 25, 50, 75, 90, 95]}, "six different"),
         ({"thresholds": [75, 90]}, "from 0 to 1"),
         ({"first_learners": ["xgbost"]}, "Did you mean 'xgboost'"),
     ],
@@ -106,7 +107,7 @@ def test_selection_follows_the_card():
 
     cases = [(0.95, 60, 1), (0.8, 60, 1), (0.75, 60, 1), (0.1, 15, 1), (0.1, 15.5, 1), (0.5, 60, 0)]
     rows = [(p if copy == 0 else 1 - p, *rest, copy) for p, *rest in cases for copy in (0, 1)]
-    names = SETTINGS.features.names
+    names = SETTINGS.features.columns
     clips = pd.DataFrame(rows, columns=[names[0], "duration", "label", "copy"])
     study = Study(clips.assign(given=False, dataset="a", **dict.fromkeys(names[1:], 0)), Settings())
     for stage, kept in ((1, [1, 1, 0, 1, 0, 1]), (2, [1, 0, 0, 0, 0, 1])):
@@ -125,7 +126,7 @@ def test_held_out_clips_have_no_say_in_any_iterate(study):
 
 def test_the_cards_protocol_flatters_random_labels_and_the_headline_does_not():
     rng, settings = np.random.default_rng(0), Settings(repeats=[2, 2, 2], trees=[20, 20, 20])
-    clips = pd.DataFrame(rng.normal(size=(400, 24)), columns=settings.features.names)
+    clips = pd.DataFrame(rng.normal(size=(400, 24)), columns=settings.features.columns)
     clips = clips.assign(label=rng.integers(2, size=400), group=clips.index.astype(str), dataset="a", given=True)
     clips = clips.loc[clips.index.repeat(4)].assign(copy=np.tile(range(4), 400), duration=5)
     auroc = Study(clips, settings).scores("second").set_index("protocol")["test_auroc"]

@@ -7,11 +7,11 @@ import pytest
 import soundfile
 
 from kitlib import KitError, audio
-from kitlib.presence.clips import Extractor, add_noise
-from kitlib.presence.features import Features
+from kitlib.presence.clips import Extractor, noisy_copy
+from kitlib.presence.features import ClipFeatures
 
 RATE = 16_000
-NAMES = Features().names
+NAMES = ClipFeatures().columns
 
 
 def noise(seconds, rate=RATE, seed=0):
@@ -31,7 +31,7 @@ def write(path, samples, rate=RATE):
 def test_mfccs_and_crossings_agree_with_librosa(rate, seconds):
     ramp = np.linspace(-1, 1, int(seconds * rate)).clip(0)  # half is silent, and so below the 80 dB floor
     clips = np.stack([noise(seconds, rate) * ramp, tone(900, seconds, rate) + noise(seconds, rate)], dtype=np.float32)
-    for clip, found in zip(clips, Features(rate)(clips)):
+    for clip, found in zip(clips, ClipFeatures(rate)(clips)):
         mfcc = librosa.feature.mfcc(y=clip, sr=rate, n_mfcc=13, n_fft=2048, hop_length=512).mean(axis=1)
         np.testing.assert_allclose(found[6:19], mfcc, atol=2e-3, rtol=1e-5)
         rates, whole = (
@@ -43,7 +43,7 @@ def test_mfccs_and_crossings_agree_with_librosa(rate, seconds):
 
 
 def test_percentiles_of_known_spectra():
-    white, pair = Features()(np.stack([noise(5), 0.6 * tone(1000, 5) + 0.4 * tone(3000, 5)]))[:, :6]
+    white, pair = ClipFeatures()(np.stack([noise(5), 0.6 * tone(1000, 5) + 0.4 * tone(3000, 5)]))[:, :6]
     np.testing.assert_allclose(white, [400, 2000, 4000, 6000, 7200, 7600], atol=40)
     np.testing.assert_allclose(pair[1:4], [1000, 1000, 3000], atol=25)
 
@@ -79,20 +79,20 @@ def test_cutting(tmp_path, seconds, whole_s, ends):
 def test_clips_are_cut_across_decoded_blocks_and_the_last_is_padded(tmp_path, monkeypatch):
     monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 70_001)
     samples = noise(18) * np.linspace(0, 2, 18 * RATE, dtype=np.float32)
-    expected = Features()(np.pad(samples, (0, 2 * RATE)).reshape(4, -1))
+    expected = ClipFeatures()(np.pad(samples, (0, 2 * RATE)).reshape(4, -1))
     np.testing.assert_allclose(Extractor()([write(tmp_path / "a.wav", samples)])[NAMES], expected, atol=1e-4)
 
 
 def test_noise_has_the_cards_levels_and_colours():
     rng, clip = np.random.default_rng(0), tone(1000, 0.5).astype(np.float32)
-    on_silence = np.array([add_noise(0 * clip, rng).std() for _ in range(90)])
+    on_silence = np.array([noisy_copy(0 * clip, rng).std() for _ in range(90)])
     assert 20 < (on_silence > 0).sum() < 40
     assert 0.00095 < on_silence[on_silence > 0].min() < on_silence.max() < 0.0155
-    added = np.stack([add_noise(100 * clip, rng) - 100 * clip for _ in range(90)])
+    added = np.stack([noisy_copy(100 * clip, rng) - 100 * clip for _ in range(90)])
     added = added[added.std(axis=1) > 0.1]  # the kinds that follow the clip's level
     snr = 10 * np.log10(np.mean((100 * clip) ** 2) / np.mean(added**2, axis=1))
     assert 4.99 < snr.min() < 10 and 35 < snr.max() < 40.01
-    median_hz = Features()(added)[:, 2]
+    median_hz = ClipFeatures()(added)[:, 2]
     assert median_hz.min() < 2500 and median_hz.max() > 5000
 
 
@@ -110,7 +110,7 @@ def test_the_cache_spares_decoding_until_the_file_or_the_settings_change(tmp_pat
     monkeypatch.setattr(audio, "stream", lambda *args: decoded.append(args) or stream(*args))
     first = Extractor()([path], cache)
     assert Extractor()([path], cache).equals(first) and len(decoded) == 1
-    assert not Extractor(Features(8000))([path], cache).equals(first)
+    assert not Extractor(ClipFeatures(8000))([path], cache).equals(first)
     os.utime(write(path, noise(3, seed=1)), (1, 1))
     assert not Extractor()([path], cache).equals(first)
     cache.write_text("not a database, but long enough to be taken for one")

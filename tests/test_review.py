@@ -1,9 +1,11 @@
 """The mistakes that 06_review shows."""
 
+import copy
 import dataclasses
 import io
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -15,7 +17,7 @@ from sklearn.metrics import roc_auc_score
 import kitlib
 from kitlib.ensemble.review import review
 from kitlib.inference.blend import Blend
-from kitlib.inference.run import find_runs
+from kitlib.inference.run import Run, find_runs
 from kitlib.plots.mistakes import case_figure, class_scores, show_cases
 
 
@@ -68,7 +70,7 @@ def test_planted_mistakes_come_first(plain, demo):
         [result.false_alarms(), result.misses(), result.disagreements()], [alarm, miss, quarrel]
     ):
         window, case = plain.held.windows.iloc[row], cases.iloc[0]
-        assert list(case[:4]) == [window["file"], window["start"], window["end"], demo.classes[column]]
+        assert list(case[:4]) == [Path(window["path"]).name, window["start"], window["end"], demo.classes[column]]
         assert (case["name"], case["probability"]) == (demo.taxonomy["common_name"].iloc[column], values[row, column])
         assert cases["class"].value_counts().max() <= 2
 
@@ -116,3 +118,12 @@ def test_notebook(demo, trained, tmp_path):
     shown = run_notebook("notebooks/06_review.ipynb", tmp_path, cases=1, **places)
     assert shown.count("<Figure") == 4 and shown.count("Audio object") == 3 and "Synthetic" in shown
     assert pd.read_csv(tmp_path / "work" / "review_classes.csv")["AUC"].is_monotonic_increasing
+
+
+def test_a_refit_that_came_after_the_search_changes_nothing(demo, runs, work, trained):
+    refits = [Run(run.folder, copy.deepcopy(run.info) | {"fold": "all"}) for run in runs]
+    for number, refit in enumerate(refits):
+        refit.info["network"]["sha256"] = str(number) * 64
+    with mock.patch("kitlib.ensemble.heldout.cpu_seconds", return_value=1.0):
+        before, after = (review(demo, some, work, trained / "blend.json") for some in (runs, runs + refits))
+    np.testing.assert_array_equal(after.blended, before.blended)

@@ -284,3 +284,9 @@ def test_edits_to_own_code_change_its_digest():
     scaled = [functools.partial(torch.mul, other=factor) for factor in (1, 2)]
     parts = [TwoHeads(8, 2), TwoHeads(9, 2), Edited(8, 2), losses.bce, losses.focal, *scaled]
     assert len(set(map(describe_code, parts))) == 7 and describe_code(TwoHeads(8, 2)) == describe_code(parts[0])
+
+
+def test_a_replica_that_dies_at_its_start_is_an_error_and_no_hang(tmp_path):
+    (tmp_path / "unguarded.py").write_text("from kitlib.training.replicas import run_replicas; run_replicas(print, 2)")
+    script = subprocess.run([sys.executable, "unguarded.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert script.returncode and "KitError: A training process died at its start" in script.stderr

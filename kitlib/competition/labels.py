@@ -37,6 +37,11 @@ def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str
     return [parsed[cell] for cell in cells]
 
 
+def unite_labels(rows: Iterable[Sequence[str]]) -> tuple[str, ...]:
+    """The names in any of `rows`, each once."""
+    return tuple(dict.fromkeys(name for row in rows for name in row))
+
+
 def label_matrix(labels: Iterable[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
     """Tuples of names as a boolean (rows, classes) array. Names outside `classes` are left out."""
     rows, column = list(labels), {name: index for index, name in enumerate(classes)}
@@ -70,7 +75,7 @@ def read_windows(
     names = [relative_name(name, f"{path}, line {line}") for line, name in names.items()]
     rows = pd.DataFrame({"file": [on_disk.get(name.lower(), name) for name in names], "start": start, "end": end})
     rows["labels"] = parse_labels(cells, classes)
-    united = rows.groupby(["file", "start", "end"])["labels"].agg(lambda found: tuple(dict.fromkeys(sum(found, ()))))
+    united = rows.groupby(["file", "start", "end"])["labels"].agg(unite_labels)
     windows = united.reset_index()
 
     if len(windows) < len(rows):

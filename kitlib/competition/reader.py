@@ -51,6 +51,11 @@ class Competition:
         """Whether this is the kit's generated demo."""
         return (self.folder / "demo.json").exists()
 
+    @property
+    def takes_submissions(self) -> bool:
+        """False for a folder of one's own recordings, which has nothing to score."""
+        return any((self.folder / name).exists() for name in ("sample_submission.csv", self.edition.test_dir))
+
     def __str__(self) -> str:
         layout = f"{self.edition.year} layout" if self.edition.year else "a folder per species"
         head = (

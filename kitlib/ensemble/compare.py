@@ -20,11 +20,17 @@ from kitlib.inference.windows import Rule, Stage
 from kitlib.storage import StrPath
 
 _PLAIN = Rule()
+_DRAWS = 500
 _FEWEST_FILES = 5  # a bootstrap over fewer understates the spread
 
 
 def _plan_for(order: Sequence[int], rule: Rule = _PLAIN) -> Callable[[HeldOut], Plan]:
-    return lambda part: fit(part, order, rule)[0]
+    return lambda part: fit(part, order, rule).plan
+
+
+def _best_member(held: HeldOut) -> Plan:
+    singles = [fit(held, [index], _PLAIN) for index in range(len(held.candidates))]
+    return max(singles, key=lambda single: single.score).plan
 
 
 def _values(held: HeldOut, order: Sequence[int], rule: Rule = _PLAIN) -> np.ndarray:
@@ -66,9 +72,7 @@ def step_table(held: HeldOut) -> pd.DataFrame:
     answers = {"all members": _values(held, everyone)}
     for step in steps_to_try(held) + [{"combine": "vote"}] * decides:
         answers["all members, {}={}".format(*next(iter(step.items())))] = _values(held, everyone, Rule(**step))
-    answers["best member"] = cross_fit(
-        held, lambda part: max((fit(part, [i], _PLAIN) for i in everyone), key=lambda f: f[1])[0]
-    )
+    answers["best member"] = cross_fit(held, _best_member)
     metrics = dict.fromkeys([held.metric, *["pooled_f1"] * decides])
     return pd.DataFrame(
         {METRICS[m].label: {name: score_by_halves(held, v, m) for name, v in answers.items()} for m in metrics}
@@ -85,7 +89,7 @@ def paper_table(held: HeldOut, focal: HeldOut, trials: int = 3) -> pd.DataFrame:
         return pd.DataFrame()
 
     def removal(rule: Rule, part: HeldOut) -> Plan:
-        return fit(part, remove_at_random(part, rule, trials), rule)[0]
+        return fit(part, remove_at_random(part, rule, trials), rule).plan
 
     ensembles = {"all": _plan_for(everyone)} | {
         f"removal, {pooling} pooling": functools.partial(removal, Rule(pooling=pooling)) for pooling in ("own", "max")
@@ -127,13 +131,14 @@ def compare(competition: Competition, runs: Sequence[Run], first: str, second: s
     return bootstrap(hold_out(competition, [by_name[first], by_name[second]], work_dir, join_folds=False))
 
 
-def bootstrap(held: HeldOut, draws: int = 500) -> Comparison:
+def bootstrap(held: HeldOut) -> Comparison:
     """Compare the two candidates of `held`."""
     if len(held.candidates) < 2 or len(held.files) < _FEWEST_FILES:
         return Comparison(np.nan, np.nan, np.nan, f"We cannot tell: fewer than {_FEWEST_FILES} files can score both.")
     first, second, rng = _values(held, [0]), _values(held, [1]), np.random.default_rng(0)
     by_file = [np.flatnonzero(held.file_of == file) for file in range(len(held.files))]
-    samples = (np.concatenate([by_file[file] for file in rng.choice(len(by_file), len(by_file))]) for _ in range(draws))
+    draws = rng.choice(len(by_file), (_DRAWS, len(by_file)))
+    samples = (np.concatenate([by_file[file] for file in draw]) for draw in draws)
     low, high = np.nanpercentile([held.score(first, rows) - held.score(second, rows) for rows in samples], [2.5, 97.5])
     winner = held.candidates[int(high < 0)].member.name
     verdict = f"{winner} is better" if low > 0 or high < 0 else "We cannot tell which is better"

@@ -1,17 +1,20 @@
 """Which labelled files a run may be scored on: those of whose site or recordist it has heard nothing."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from kitlib.audio import duration
 from kitlib.competition.folds import recordist_groups, soundscape_groups
+from kitlib.competition.labels import unite_labels
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.timelines import CENTRAL_S
 from kitlib.errors import KitError
 from kitlib.inference.run import Run
+from kitlib.inference.timeline import count_windows
 
 SOUNDSCAPES, FOCAL = "soundscapes", "focal recordings"
 
@@ -35,6 +38,12 @@ class Labelled(NamedTuple):
         unheard = [_unheard(self.files, run.seen) for run in runs if not run.is_refit]
         return self.files["path"].isin(self.windows["path"]).to_numpy() & np.any(unheard, axis=0)
 
+    def count_windows(self, paths: Iterable[str]) -> np.ndarray:
+        """How many windows each file has: as in a submission, or up to its last label if that is later."""
+        labelled = (self.windows.groupby("path")["end"].max() / self.window_s).round()
+        heard = {path: 1 if self.kind == FOCAL else count_windows(duration(path), self.window_s) for path in paths}
+        return np.array([max(count, labelled[path]) for path, count in heard.items()], int)
+
 
 def _unheard(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
     return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
@@ -42,19 +51,27 @@ def _unheard(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
 
 def unheard_groups(competition: Competition, seen: frozenset[str]) -> list[str]:
     """The labelled sites, or days of a site, of which no recording is among `seen`."""
-    files = competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
+    files = _grouped_soundscapes(competition)
     return sorted(set(files["group"][_unheard(files, seen) & files["labelled"]]))
 
 
+def _grouped_soundscapes(competition: Competition) -> pd.DataFrame:
+    return competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
+
+
 def labelled_soundscapes(competition: Competition) -> Labelled:
-    files = competition.soundscapes.assign(group=soundscape_groups(competition.soundscapes))
-    windows, window_s = competition.windows.merge(files[["file", "path"]], on="file"), competition.edition.window_s
-    off_grid = windows[(windows["start"] % window_s != 0) | (windows["end"] - windows["start"] != window_s)]
-    if len(off_grid):
+    """Rows that are a fraction of the edition's window are united. A window that they only partly cover is unknown."""
+    files, window_s = _grouped_soundscapes(competition), competition.edition.window_s
+    rows = competition.windows.merge(files[["file", "path"]], on="file")
+    length = rows["end"] - rows["start"]
+    if len(off_grid := rows[(window_s % length != 0) | (rows["start"] % length != 0)]):
         file, start, end = off_grid.iloc[0][["file", "start", "end"]]
         table = competition.folder / competition.edition.labels_table
         raise KitError(f"{table}: {file} from {start:g} to {end:g} s is not one of the {window_s:g} s windows.")
-    return Labelled(SOUNDSCAPES, window_s, files, windows)
+    rows = rows.assign(start=rows["start"] // window_s * window_s, length=length)
+    united = rows.groupby(["path", "start"], as_index=False).agg({"length": "sum", "labels": unite_labels})
+    windows = united[united["length"] >= window_s].reset_index(drop=True)
+    return Labelled(SOUNDSCAPES, window_s, files, windows.assign(end=windows["start"] + window_s))
 
 
 def labelled_recordings(competition: Competition) -> Labelled:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from kitlib.competition.editions import Edition
 from kitlib.competition.geography import species_near
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.metrics import METRICS
@@ -31,6 +32,7 @@ class Candidate(NamedTuple):
 
     member: Member
     timelines: list[list[tuple[Timeline, list[str]]]]
+    digests: frozenset[str] = frozenset()  # of all its runs' networks, shipped or not
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,17 +153,23 @@ def hold_out(
     families = judged or families
     site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
 
-    for source in sources[focal:]:
-        wanted = _new_to_all(source, families, notes)
-        if heard := stored_timelines(wanted, cache, competition.edition.window_s / 2, central=source.kind == FOCAL):
-            break
+    source, heard = _first_scorable(sources[1:] if focal else sources, families, cache, competition.edition, notes)
     files, windows = (table[table["path"].isin(list(heard))] for table in (source.files, source.windows))
-    labelled_to = windows.groupby("path")["end"].max()
-    ends = [max(labelled_to[path], *(line.times[-1] for line in heard[path].values())) for path in files["path"]]
-    files = files.assign(count=np.ceil(np.array(ends) / source.window_s - 1e-6).astype(int))
+    files = files.assign(count=source.count_windows(files["path"]))
     candidates = [_candidate(family, [heard[path] for path in files["path"]], cache) for family in families]
     metric = competition.edition.metric
     return HeldOut(competition, source.kind, metric, files, windows, candidates, site_species, notes)
+
+
+def _first_scorable(
+    sources: list[Labelled], families: list[list[Run]], cache: Path, edition: Edition, notes: list[str]
+) -> tuple[Labelled, dict[str, dict[Run, Timeline]]]:
+    """The first source that has a file for all families, or else the last, with its timelines by path and run."""
+    for source in sources:
+        wanted = _new_to_all(source, families, notes)
+        if heard := stored_timelines(wanted, cache, edition.window_s / 2, central=source.kind == FOCAL):
+            return source, heard
+    return sources[-1], {}
 
 
 def _new_to_all(source: Labelled, families: list[list[Run]], notes: list[str]) -> dict[str, list[Run]]:
@@ -186,4 +194,5 @@ def _candidate(family: list[Run], heard: list[dict[Run, Timeline]], cache: Path)
     name = shipped[0].name + f" +{len(shipped) - 1} folds" * (len(shipped) > 1)
     seconds = sum(cpu_seconds(run, cache) for run in shipped)
     timelines = [[(by_run[run], run.spec.classes) for run in family if run in by_run] for by_run in heard]
-    return Candidate(Member(name, {run.name: run.spec.sha256 for run in shipped}, seconds), timelines)
+    member = Member(name, {run.name: run.spec.sha256 for run in shipped}, seconds)
+    return Candidate(member, timelines, frozenset(run.spec.sha256 for run in family))

@@ -14,6 +14,7 @@ from kitlib.inference.bundle import Bundle, member_runs
 from kitlib.inference.predict import predict
 from kitlib.inference.run import Run
 from kitlib.inference.windows import Stage
+from kitlib.settings import Positive, checked
 from kitlib.storage import StrPath, atomic_folder, read_document, write_manifest
 
 
@@ -72,8 +73,7 @@ def pseudo_label(
 
     `most_files` limits the work to a seeded sample of them.
     """
-    if not (power > 0 and cap > 0):
-        raise KitError(f"power and cap must be positive, not {power!r} and {cap!r}.")
+    power, cap = checked("power", power, Positive), checked("cap", cap, Positive)
     unlabelled = competition.soundscapes[~competition.soundscapes["labelled"]]
     if unlabelled.empty:
         raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib import audio
 from kitlib.competition.metrics import class_auc
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.heldout import HeldOut, hold_out
+from kitlib.ensemble.timelines import central_span
 from kitlib.ensemble.tuning import Plan, untuned_plan
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
@@ -79,8 +79,7 @@ class Review:
         for row, column in zip(pairs["row"], pairs["column"]):
             path, start, end, labels = held.windows.iloc[row][["path", "start", "end", "labels"]]
             if held.is_focal:  # its central part was scored
-                seconds = audio.duration(path)
-                start, end = max(0, seconds - end) / 2, min(seconds, (seconds + end) / 2)
+                start, end = central_span(path)
             heard = ", ".join(names.get(label, label) for label in labels) or "no call"
             scores = self.blended[held.rows[row], column]
             cases.append((Path(path).name, start, end, names.index[column], names.iloc[column], scores, heard))
@@ -101,7 +100,7 @@ def review(competition: Competition, runs: Sequence[Run], work_dir: StrPath, ble
             number: weight
             for digests, weight in zip(shipped, stage.weights)
             for number, candidate in enumerate(held.candidates)
-            if digests & set(candidate.member.runs.values())
+            if digests & candidate.digests
         }
         plan = Plan(list(weights), stage._replace(weights=list(weights.values())), blend.rule)
         about = "The blend (its search saw these labels, so its scores here flatter it a little)"

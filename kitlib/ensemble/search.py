@@ -64,7 +64,7 @@ def search(
         pool = remove_at_random(part, start, trials) if method == "removal" else everyone
         pool = pool if costs[list(pool)].min() <= budget else everyone
         order, weights = _forward(part, pool, start, costs, budget, keep_all=method == "removal")
-        return fit(part, order, tune_rule(part, order[:_RULE_MEMBERS], weights[:_RULE_MEMBERS], fixed), weights)[0]
+        return fit(part, order, tune_rule(part, order[:_RULE_MEMBERS], weights[:_RULE_MEMBERS], fixed), weights).plan
 
     if held.files.empty:
         cheapest = costs.argsort(kind="stable")
@@ -96,8 +96,9 @@ def _forward(
 ) -> tuple[list[int], list[float]]:
     """Start with the best single member, and add one at a time. With `keep_all`, only order them."""
     singles = {index: fit(held, [index], rule) for index in pool if costs[index] <= budget}
-    first = max(singles, key=lambda index: (singles[index][1], -costs[index]))
-    order, weights, stage, best = [first], [1.0], singles[first][0].stage, singles[first][1]
+    first = max(singles, key=lambda index: (singles[index].score, -costs[index]))
+    order, weights, stage, best = [first], [1.0], singles[first].plan.stage, singles[first].score
+    # What each other candidate gained per CPU minute when it was last tried, or what it lost.
     blended, worth = held.scores(first, rule), {index: math.inf for index in singles if index != first}
 
     def score_with(index: int, weight: float) -> float:
@@ -124,9 +125,9 @@ def _forward(
     return order, weights
 
 
-def remove_at_random(held: HeldOut, rule: Rule, trials: int = 3, seed: int = 0) -> list[int]:
+def remove_at_random(held: HeldOut, rule: Rule, trials: int = 3) -> list[int]:
     """Schlüter's search: from all members, drop random ones while that improves the score. The best of `trials`."""
-    rng, everyone, outcomes = np.random.default_rng(seed), list(range(len(held.candidates))), []
+    rng, everyone, outcomes = np.random.default_rng(0), list(range(len(held.candidates))), []
     plan, start = fit(held, everyone, rule)
     for _ in range(max(1, trials)):
         kept, stage, best, improved = everyone, plan.stage, start, True

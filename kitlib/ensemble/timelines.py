@@ -12,7 +12,7 @@ from kitlib.inference.chunks import listen, listen_to_file
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline
 from kitlib.parallel import for_each_file, threads_per_file
-from kitlib.storage import FORMAT, atomic_file, fingerprint, read_document, write_document
+from kitlib.storage import FORMAT, atomic_file, file_version, fingerprint, read_document, write_document
 
 CENTRAL_S = 30  # of a focal recording, as in Schlüter 2021
 
@@ -27,8 +27,7 @@ def stored_timelines(
     """Timelines by path and run, condensed to `cell_s`, of whole files or their `central` 30 s. Bad files drop out."""
 
     def place(path: str, run: Run) -> Path:
-        size = Path(path).stat().st_size if Path(path).exists() else 0
-        return _shelf(cache, run) / f"{fingerprint([Path(path).parts[-2:], size, cell_s, central])}.npz"
+        return _shelf(cache, run) / f"{fingerprint([file_version(path), cell_s, central])}.npz"
 
     missing = {path: [run for run in runs if not place(path, run).exists()] for path, runs in wanted.items()}
     todo = [path for path in wanted if missing[path]]
@@ -49,8 +48,14 @@ def stored_timelines(
     }
 
 
+def central_span(path: str) -> tuple[float, float]:
+    """The start and end, in seconds, of the part of a focal recording that is scored."""
+    seconds = audio.duration(path)
+    return max(0, seconds - CENTRAL_S) / 2, min(seconds, (seconds + CENTRAL_S) / 2)
+
+
 def _central_excerpt(path: str) -> np.ndarray:
-    samples = audio.read_excerpt(path, max(0, audio.duration(path) - CENTRAL_S) / 2, CENTRAL_S)
+    samples = audio.read_excerpt(path, central_span(path)[0], CENTRAL_S)
     return audio.loop(samples if len(samples) else audio.load(path), CENTRAL_S * audio.RATE)
 
 

@@ -28,6 +28,11 @@ class Plan(NamedTuple):
         return answer(members, self.rule, self.stage, METRICS[held.metric].decisions)
 
 
+class Fitted(NamedTuple):
+    plan: Plan
+    score: float  # on the files that it was tuned on
+
+
 def untuned_plan(order: Sequence[int], rule: Rule) -> Plan:
     """Equal weights, and the paper's thresholds."""
     return Plan(list(order), Stage([1.0] * len(order), *PAPER_THRESHOLDS), rule)
@@ -68,11 +73,11 @@ def retune(held: HeldOut, members: Sequence[Scores], rule: Rule, stage: Stage) -
     return max(((trial, judge(held, blended, rule, trial)) for trial in trials), key=lambda pair: pair[1])
 
 
-def fit(held: HeldOut, order: Sequence[int], rule: Rule, weights: Sequence[float] = ()) -> tuple[Plan, float]:
+def fit(held: HeldOut, order: Sequence[int], rule: Rule, weights: Sequence[float] = ()) -> Fitted:
     """The plan for given candidates, with equal weights unless given, and its score on `held`."""
     members = [held.scores(candidate, rule) for candidate in order]
     stage, score = tune_thresholds(held, members, rule, weights or [1.0] * len(order))
-    return Plan(list(order), stage, rule), score
+    return Fitted(Plan(list(order), stage, rule), score)
 
 
 def steps_to_try(held: HeldOut) -> list[dict]:

@@ -77,13 +77,14 @@ class Scorer:
     def __call__(self, path: StrPath, members: int | None = None) -> Scored:
         """Score a file with the first `members`, or with all."""
         began, chosen, window_s = time.perf_counter(), self.members[:members], self.blend.edition.window_s
-        heard = listen_to_file([network for member in chosen for network in member], path, window_s / 2)
-        timelines, spent, count = iter(heard.timelines), iter(heard.seconds), count_windows(heard.duration_s, window_s)
+        networks = [network for member in chosen for network in member]
+        heard = listen_to_file(networks, path, window_s / 2)
         possible = self.blend.site_species.get(parse_soundscape_name(Path(path).name)[0])
-        layout = (count, window_s, self.blend.rule, self.blend.classes, possible)
-        scores = [member_scores([(next(timelines), n.spec.classes) for n in member], *layout) for member in chosen]
-        others = [sum(next(spent) for _ in member) for member in chosen][1:]
-        return Scored(scores, heard.duration_s, [time.perf_counter() - began - sum(others), *others])
+        layout = (count_windows(heard.duration_s, window_s), window_s, self.blend.rule, self.blend.classes, possible)
+        timelines, spent = dict(zip(networks, heard.timelines)), dict(zip(networks, heard.seconds))
+        scores = [member_scores([(timelines[n], n.spec.classes) for n in member], *layout) for member in chosen]
+        later = [sum(spent[network] for network in member) for member in chosen[1:]]
+        return Scored(scores, heard.duration_s, [time.perf_counter() - began - sum(later), *later])
 
 
 def member_runs(blend: Blend, runs: Sequence[Run]) -> list[list[Run]]:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from kitlib.audio import RATE
 from kitlib.errors import KitError
+from kitlib.settings import Share, checked
 from kitlib.storage import StrPath, atomic_file
 from kitlib.tables import write_table
 
@@ -21,8 +22,7 @@ def find_detections(table: pd.DataFrame, threshold: float = 0.5, merge: bool = F
 
     With `merge`, adjoining windows of one class become one row, with their highest probability.
     """
-    if not 0 <= threshold <= 1:
-        raise KitError(f"The threshold is a probability from 0 to 1, not {threshold!r}.")
+    threshold = checked("threshold", threshold, Share)
     scores = table.drop(columns=_PLACE, errors="ignore")
     if not set(_PLACE) <= set(table) or not all(map(pd.api.types.is_numeric_dtype, scores.dtypes)):
         raise KitError("Detections need the table of kitlib.predict: file, start, end and a probability per class.")

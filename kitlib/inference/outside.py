@@ -1,14 +1,16 @@
 """An outside ONNX model, such as Perch or BirdNET, as a run: waveform windows in, scores out."""
 
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from kitlib.audio import is_audio
 from kitlib.competition.labels import class_spelling
-from kitlib.errors import KitError, check_choice
+from kitlib.competition.reader import Competition
+from kitlib.errors import KitError, check_choice, listing
 from kitlib.inference.features import Features
 from kitlib.inference.network import Geometry, Network, NetworkSpec
 from kitlib.inference.run import Run
@@ -19,27 +21,28 @@ from kitlib.tables import numbers, read_table, refuse_cells
 def import_onnx(
     model: StrPath,
     class_map: StrPath | Mapping[str, int],
-    classes: Sequence[str],
+    competition: Competition,
     folder: StrPath,
     *,
     rate: int,
     window_s: float,
     probabilities: bool = False,
     output: str = "",
-    seen: Iterable[str] = (),
+    seen: str | Iterable[str] = (),
 ) -> Run:
     """Make a run of a model that maps (batch, samples) to (batch, outputs).
 
     Parameters
     ----------
-    class_map : for each of `classes` that the model knows, its column in the output, from 0. A mapping, or a
-        table with the columns `class` and `index`.
+    class_map : for each of the competition's classes that the model knows, its column in the output, from 0.
+        A mapping, or a table with the columns `class` and `index`.
     rate, window_s : what the model takes.
     probabilities : whether its scores have been through a sigmoid; otherwise they are logits.
     output : the name of the output with the scores, if there are several.
-    seen : ids of this competition's recordings that the model was trained on, so that they never validate it.
+    seen : the file names or stems of recordings that the model was trained on, so that they never validate it.
     """
     model, folder, samples = Path(model).expanduser(), Path(folder), round(rate * window_s)
+    classes, heard = competition.classes, _recording_ids(seen, competition)
     columns = class_map if isinstance(class_map, Mapping) else _read_class_map(class_map)
     spell = class_spelling(classes)
     columns = {spell(str(name)): index for name, index in columns.items()}
@@ -52,10 +55,11 @@ def import_onnx(
         raise KitError(f"{model} cannot be loaded as a self-contained ONNX model: {error}") from error
     output = output or (outputs[0] if len(outputs) == 1 else "")
     check_choice(f"output of {model.name}", output, outputs)
-    framing = (Features(rate=rate), Geometry(samples, samples, 0), window_s, 0.0, window_s)
     spec = NetworkSpec(
-        known, file_digest(model), *framing, [1.0], output, [int(columns[n]) for n in known], probabilities
-    )
+        classes=known, sha256=file_digest(model), features=Features(rate=rate), geometry=Geometry(samples, samples, 0),
+        context_s=window_s, margin_s=0.0, excerpt_s=window_s, sharpness=[1.0],
+        output=output, columns=[int(columns[name]) for name in known], probabilities=probabilities,
+    )  # fmt: skip
     try:
         trial = Network(model, spec)(np.random.default_rng(0).normal(0, 0.05, (1, samples)).astype(np.float32))
     except Exception as error:
@@ -68,11 +72,19 @@ def import_onnx(
         raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
     with atomic_folder(folder, "run") as scratch:
         shutil.copyfile(model, scratch / "model.onnx")
-        write_document(scratch / "seen.json", {"recordings": sorted(seen)})
+        write_document(scratch / "seen.json", {"recordings": sorted(heard)})
         story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
         names = {"identity": identity, "family": identity, "classes": list(classes)}
         write_manifest(scratch, "run", story | names | {"network": spec.to_json()})
     return Run.open(folder)
+
+
+def _recording_ids(seen: str | Iterable[str], competition: Competition) -> set[str]:
+    paths = [Path(str(name)) for name in ([seen] if isinstance(seen, str | int) else seen)]
+    ids = {path.stem if is_audio(path.name) else path.name for path in paths}
+    if ids and ids.isdisjoint([*competition.recordings["id"], *competition.soundscapes["id"]]):
+        raise KitError(f"`seen` names no recording of {competition.folder}: {listing(sorted(ids))}.")
+    return ids
 
 
 def _read_class_map(path: StrPath) -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""To Kaggle and on it: datasets, kernels, publishing and mounts. Only `publish` sends anything."""
+"""To Kaggle and on it: datasets, kernels and publishing. Only `publish` sends anything."""

@@ -1,1 +1,1 @@
-"""Pictures for the notebooks. Each function returns a matplotlib figure, which a notebook shows as a cell's value."""
+"""Pictures for the notebooks: matplotlib figures to be a cell's value, or `show_` functions that display several."""

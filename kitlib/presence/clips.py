@@ -15,14 +15,14 @@ from scipy import fft
 from kitlib import audio
 from kitlib.errors import KitError
 from kitlib.parallel import for_each_file
-from kitlib.presence.features import Features
-from kitlib.storage import FORMAT, StrPath, fingerprint
+from kitlib.presence.features import ClipFeatures
+from kitlib.storage import FORMAT, StrPath, file_version, fingerprint
 
 CLIP_S, SHORTEST_TAIL_S = 5, 2
 _COLUMNS = ["start", "end", "duration", "copy"]
 
 
-def add_noise(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def noisy_copy(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(samples,) with one of: white noise of deviation 0.001 to 0.015, or white or coloured noise at 5 to 40 dB SNR."""
     kind, noise = rng.choice(["fixed", "white", "coloured"]), rng.standard_normal(len(clip), np.float32)
     if kind == "fixed":
@@ -37,7 +37,7 @@ def add_noise(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 class Extractor:
     """Files of up to `whole_s` seconds are one clip, longer ones are cut. Each clip gets `copies` noisy copies."""
 
-    features: Features = Features()
+    features: ClipFeatures = ClipFeatures()
     whole_s: float = 0
     copies: int = 0
     seed: int = 0
@@ -55,7 +55,8 @@ class Extractor:
         A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
         wanted = {str(path): starts[str(path)] if starts else None for path in paths}
-        keys = {path: self._key(Path(path), some) for path, some in wanted.items()}
+        settings = dataclasses.astuple(self)
+        keys = {path: fingerprint([FORMAT, file_version(path), wanted[path], settings]) for path in wanted}
         with _open_cache(cache) as store:
             found = {
                 path: np.frombuffer(blob, np.float32).reshape(-1, len(_COLUMNS) + 24)
@@ -66,15 +67,11 @@ class Extractor:
             for path, rows in for_each_file(lambda path: self._file(path, wanted[path]), todo, "Features", failures):
                 found[path] = rows
                 store.execute("INSERT OR REPLACE INTO clips VALUES (?, ?)", [keys[path], rows.tobytes()])
-        read, columns = [path for path in wanted if path in found], _COLUMNS + self.features.names
+        read, columns = [path for path in wanted if path in found], _COLUMNS + self.features.columns
         values = np.vstack([np.empty((0, len(columns)), np.float32), *(found[path] for path in read)])
         table = pd.DataFrame(values, columns=columns)
         table[_COLUMNS] = table[_COLUMNS].astype(float).round(3)
         return table.assign(path=pd.Series([path for path in read for _ in found[path]], dtype=object))
-
-    def _key(self, path: Path, starts: list[float] | None) -> str:
-        state = (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
-        return fingerprint([FORMAT, str(path.absolute()), state, starts, dataclasses.astuple(self)])
 
     def _file(self, path: str, starts: list[float] | None) -> np.ndarray:
         """One file's rows. Only a block of its audio is in memory at a time."""
@@ -100,7 +97,7 @@ class Extractor:
             if starts is None or start in starts:
                 # Seeded by name and time, so that a copy depends on neither its folder nor the other files.
                 rng = np.random.default_rng([self.seed, zlib.crc32(ascii(Path(path).name).encode()), int(start)])
-                batch += [clip, *(add_noise(clip, rng) for _ in range(self.copies))]
+                batch += [clip, *(noisy_copy(clip, rng) for _ in range(self.copies))]
                 times += [[start, start + len(clip) / self.features.rate, 0, copy] for copy in range(self.copies + 1)]
         return [time + row for time, row in zip(times, self.features(np.stack(batch)).tolist())] if batch else []
 

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -9,26 +10,26 @@ from scipy import fft, sparse
 
 from kitlib.errors import KitError
 from kitlib.inference.features import FRAMES_IN_CACHE
+from kitlib.settings import Checked
 
 N_FFT, HOP, N_MELS, N_MFCC, TOP_DB, CROSSING_THRESHOLD = 2048, 512, 128, 13, 80, 0.02
 _WINDOW = np.hanning(N_FFT + 1)[:-1].astype(np.float32)
 
 
 @dataclass(frozen=True)
-class Features:
+class ClipFeatures(Checked):
     """What the model card leaves open: the sample rate in Hz, and the six percentiles."""
 
-    rate: int = 16_000
-    percentiles: tuple[float, ...] = (5, 25, 50, 75, 90, 95)
+    rate: Annotated[int, 8_000, 96_000] = 16_000
+    percentiles: tuple[Annotated[float, 0, 100], ...] = (5, 25, 50, 75, 90, 95)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rate, int) or not 8_000 <= self.rate <= 96_000:
-            raise KitError(f"The features' rate must be a whole number from 8000 to 96000 Hz, not {self.rate!r}.")
-        if [isinstance(p, int | float) and 0 < p < 100 for p in set(self.percentiles)] != [True] * 6:
-            raise KitError(f"The percentiles must be six different numbers within 0 to 100, not {self.percentiles!r}.")
+        super().__post_init__()
+        if not len(self.percentiles) == len(set(self.percentiles)) == 6:
+            raise KitError(f"The percentiles must be six different numbers, not {self.percentiles!r}.")
 
     @property
-    def names(self) -> list[str]:
+    def columns(self) -> list[str]:
         return [
             *(f"frequency_p{percentile:g}" for percentile in self.percentiles),
             *(f"mfcc_{number}" for number in range(N_MFCC)),
@@ -36,7 +37,7 @@ class Features:
         ]
 
     def __call__(self, clips: np.ndarray) -> np.ndarray:
-        """Clips of one length at `rate`, (clips, samples), to float32 (clips, 24) in the order of `names`.
+        """Clips of one length at `rate`, (clips, samples), to float32 (clips, 24) in the order of `columns`.
 
         A percentile is the frequency in Hz below which that share of the clip's RMS amplitude spectrum lies.
         """

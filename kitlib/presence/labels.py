@@ -13,6 +13,7 @@ from kitlib.presence.sources import maybe_birds
 from kitlib.storage import StrPath, atomic_folder, refuse_inside, write_manifest
 
 COLUMNS = ["file", "start", "end", "probability"]
+_BIRD_FREE_BELOW = 0.1
 
 
 def strong_labels(model: PresenceModel, competition: Competition, cache: StrPath | None = None) -> pd.DataFrame:
@@ -26,9 +27,7 @@ def strong_labels(model: PresenceModel, competition: Competition, cache: StrPath
     return clips.assign(file=clips["path"].map(names), probability=model.predict_clips(clips).round(4))[COLUMNS]
 
 
-def propose_bird_free(
-    labels: pd.DataFrame, competition: Competition, folder: StrPath, most: int = 24, below: float = 0.1
-) -> pd.DataFrame:
+def propose_bird_free(labels: pd.DataFrame, competition: Competition, folder: StrPath, most: int = 24) -> pd.DataFrame:
     """Write the least likely clips into `folder`, one per recording, and return their rows with the new `path`.
 
     Never proposed: a recording's best clip, digital silence, and recordings that list other species.
@@ -37,7 +36,7 @@ def propose_bird_free(
     alone = competition.recordings[competition.recordings["secondary_labels"].map(len) == 0]
     sources, ranked = dict(zip(alone["filename"], alone["path"])), labels.sort_values("probability", kind="stable")
     ranked = ranked[ranked.duplicated("file", keep="last") & ranked["file"].isin(sources)]
-    ranked = ranked[(ranked["probability"] < below) & (ranked["end"] - ranked["start"] == CLIP_S)]
+    ranked = ranked[(ranked["probability"] < _BIRD_FREE_BELOW) & (ranked["end"] - ranked["start"] == CLIP_S)]
     written: dict[str, tuple] = {}
     with atomic_folder(folder, "proposals") as scratch:
         for row in ranked.drop_duplicates("file")[COLUMNS].itertuples(index=False):

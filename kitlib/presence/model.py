@@ -12,7 +12,7 @@ import xgboost
 from kitlib.audio import find_audio
 from kitlib.errors import KitError, listing_causes
 from kitlib.presence.clips import Extractor
-from kitlib.presence.features import Features
+from kitlib.presence.features import ClipFeatures
 from kitlib.storage import StrPath, as_paths, atomic_folder, file_digest, read_document, recover, write_manifest
 from kitlib.tables import write_table
 
@@ -24,7 +24,7 @@ class PresenceModel:
     """Says how likely it is that a bird, of any species, can be heard."""
 
     booster: xgboost.Booster
-    features: Features
+    features: ClipFeatures
     trained_on: tuple[str, ...] = ()
 
     def predict(self, paths: StrPath | Iterable[StrPath]) -> np.ndarray:
@@ -42,7 +42,7 @@ class PresenceModel:
 
     def predict_clips(self, clips: pd.DataFrame) -> np.ndarray:
         """One probability per row of an `Extractor`'s table."""
-        return self.booster.inplace_predict(clips[self.features.names].to_numpy()).astype(float).ravel()
+        return self.booster.inplace_predict(clips[self.features.columns].to_numpy()).astype(float).ravel()
 
     def save(self, folder: StrPath, tables: Mapping[str, pd.DataFrame] | None = None) -> None:
         """Replace `folder` with the model, and with each of `tables` as `<name>.csv`."""
@@ -50,7 +50,7 @@ class PresenceModel:
             (scratch / "model.json").write_bytes(self.booster.save_raw("json"))
             for name, table in (tables or {}).items():
                 write_table(table, scratch / f"{name}.csv")
-            about = {"features": self.features.names, "trained_on": self.trained_on}
+            about = {"features": self.features.columns, "trained_on": self.trained_on}
             digest = file_digest(scratch / "model.json")
             write_manifest(scratch, "presence", {**dataclasses.asdict(self.features), **about, "sha256": digest})
 
@@ -64,6 +64,6 @@ class PresenceModel:
             if file_digest(folder / "model.json") != about["sha256"]:
                 raise KitError("model.json is not the file that was saved")
             booster = xgboost.Booster(model_file=bytearray((folder / "model.json").read_bytes()))
-            return cls(booster, Features(about["rate"], tuple(about["percentiles"])), tuple(about["trained_on"]))
+            return cls(booster, ClipFeatures(about["rate"], tuple(about["percentiles"])), tuple(about["trained_on"]))
         except (OSError, KeyError, TypeError, ValueError) as error:
             raise KitError(f"The presence model in {folder} is damaged: {error}") from error

@@ -19,12 +19,12 @@ def plot_iterate(study: Study, iterate: str) -> Figure:
     left.plot([0, 1], [0, 1], color="0.85", zorder=0)
     left.set(xlabel="False positive rate", ylabel="True positive rate", title=f"The {iterate} iterate")
     left.legend(fontsize=8, loc="lower right")
-    right.barh(study.settings.features.names, study.final[ITERATES.index(iterate)].classifier.feature_importances_)
+    right.barh(study.settings.features.columns, study.final[ITERATES.index(iterate)].classifier.feature_importances_)
     right.set(xlabel="Share of the mean gain per split", title="Feature importances", ylim=(23.6, -0.6))
     return figure
 
 
-def plot_strong_labels(labels: pd.DataFrame, competition: Competition, count: int = 4) -> None:
+def show_strong_labels(labels: pd.DataFrame, competition: Competition, count: int = 4) -> None:
     """The first minute of the recordings whose probability varies most, over their spectrograms."""
     labels, paths = labels[labels["end"] <= 60], dict(competition.recordings[["filename", "path"]].to_numpy())
     for file in labels.groupby("file")["probability"].std().fillna(0).astype(float).nlargest(count).index:

@@ -8,7 +8,7 @@ from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from xgboost import XGBClassifier
 
 from kitlib.errors import KitError
-from kitlib.presence.features import Features
+from kitlib.presence.features import ClipFeatures
 from kitlib.settings import Checked, Count, Positive, Share
 
 LEARNERS = {
@@ -38,14 +38,15 @@ class Settings(Checked):
     copies: Annotated[int, 0, 100] = 5
     max_clips: Count = 20_000  # of the labelled sets, and again of the competitions, before copies are made
     seed: Annotated[int, 0, 2**31] = 0
-    rate: Count = Features.rate
-    percentiles: tuple[Positive, ...] = Features.percentiles
+    rate: Count = ClipFeatures.rate
+    percentiles: tuple[Positive, ...] = ClipFeatures.percentiles
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.grid_trees and self.grid_depths and self.first_learners and self.second_learners):
             raise KitError("The lists of a grid's trees, depths and learners must not be empty.")
+        ClipFeatures(self.rate, self.percentiles)  # checks them
 
     @property
-    def features(self) -> Features:
-        return Features(self.rate, self.percentiles)
+    def features(self) -> ClipFeatures:
+        return ClipFeatures(self.rate, self.percentiles)

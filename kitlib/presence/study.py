@@ -72,7 +72,7 @@ class Study:
 
     def __init__(self, clips: pd.DataFrame, settings: Settings) -> None:
         self.clips, self.settings = clips, settings
-        self.x, self.y = clips[settings.features.names].to_numpy(np.float32), clips["label"].to_numpy(int)
+        self.x, self.y = clips[settings.features.columns].to_numpy(np.float32), clips["label"].to_numpy(int)
         self.given, self.original = clips["given"].to_numpy(bool), clips["copy"].to_numpy() == 0
         self.duration = clips["duration"].to_numpy()
         self.sets = {

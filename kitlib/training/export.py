@@ -53,8 +53,11 @@ def export(
         use_fast_gates(path)
     features = recipe.features
     margin_s = recipe.margins * (geometry.receptive_field / 2 + 1) * features.hop / features.rate
-    excerpt_s, sharpness = min(recipe.excerpt_s, recipe.context_s), model.pooling.stored_sharpness()
-    spec = NetworkSpec(classes, file_digest(path), features, geometry, recipe.context_s, margin_s, excerpt_s, sharpness)
+    spec = NetworkSpec(
+        classes=classes, sha256=file_digest(path), features=features, geometry=geometry,
+        context_s=recipe.context_s, margin_s=margin_s, excerpt_s=min(recipe.excerpt_s, recipe.context_s),
+        sharpness=model.pooling.stored_sharpness(),
+    )  # fmt: skip
     np.savez(folder / "probe.npz", samples=clip, logits=logits.permute(2, 1, 0).flatten(0, 1).numpy())
     check_export(Network(path, spec), folder / "probe.npz")
     return spec

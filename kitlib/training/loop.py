@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from kitlib.errors import KitError, listing
 from kitlib.models.model import Model
 from kitlib.parallel import usable_cores
 from kitlib.training.augment import Batch, augment
+from kitlib.training.clock import Clock
 from kitlib.training.examples import Examples
 from kitlib.training.fast_step import speed_up
 from kitlib.training.losses import Loss
@@ -26,7 +27,6 @@ from kitlib.training.replicas import Replica
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 CHECKPOINT_EVERY_S = 600
-_OVERRUN_S = 2  # a validation may take this from the time that is kept for the export
 _PRETRAINED = ("predictor.body.", "frontend.band_norm.")
 
 
@@ -101,52 +101,50 @@ class Trainer:
     def fit(self, deadline: float) -> None:
         """Train until the schedule ends, or up to `deadline` on the monotonic clock, and leave a checkpoint."""
         recipe, progress, (rank, replicas, _) = self.recipe, self.progress, self.replica
-        began = saved = time.monotonic()
-        first_step, done_before, step_s, validation_s = progress.step, progress.done, 0.0, 0.0
         validation_batches = len(self.examples.material.validation.clips) / recipe.batch_size * replicas
+        clock = Clock(time.monotonic(), deadline, validation_batches)
+        saved, left_before = clock.began, 1 - progress.done
         batches = self.examples.batches(progress.step, self.readers, rank, replicas)
         bar = tqdm(total=1000, initial=int(1000 * progress.done), disable=rank > 0, mininterval=5, smoothing=0,
                    bar_format="{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}")  # fmt: skip
         with contextlib.closing(batches), bar:
             while True:
-                now, taken = time.monotonic(), progress.step - first_step
-                # Until it has been timed, a validation is taken to need half a training step per batch.
-                to_validate = validation_s or step_s * validation_batches / 2
-                if not recipe.steps and taken > 1:
-                    to_train = max(0, deadline - now - step_s - min(to_validate, (deadline - began) / 10))
-                    progress.done = max(progress.done, 1 - (1 - done_before) * to_train / (to_train + now - began))
-                in_time, progress.done = self.replica.agree((now + to_validate < deadline + _OVERRUN_S, progress.done))
-                over = progress.done >= 1
-                due = progress.step > progress.validated_at and (over or progress.step % recipe.validate_every == 0)
-                if due:
-                    if taken and not in_time:
+                now = time.monotonic()
+                if not recipe.steps and clock.steps > 1:
+                    progress.done = max(progress.done, 1 - left_before * clock.share_left())
+                can_validate, progress.done = self.replica.agree((clock.can_validate(), progress.done))
+                if due := progress.validation_is_due(recipe):
+                    if not can_validate:
                         break  # resuming starts with this validation
                     self.validate()
-                    validation_s = time.monotonic() - now
-                if progress.done >= 1 or (taken and self.replica.agree(time.monotonic() + step_s >= deadline)):
+                    clock.validation_s = time.monotonic() - now
+                if progress.done >= 1 or not self.replica.agree(clock.can_step()):
                     break
                 if rank == 0 and (due or now - saved > CHECKPOINT_EVERY_S):
                     save_checkpoint(self.checkpoint, progress, *self.stored)
                     saved = now
-
-                asked = time.monotonic()
-                batch = next(batches)
-                progress.waited += time.monotonic() - asked
-                loss = self.replica.mean(self.step(batch))
-                if not math.isfinite(loss):
-                    raise KitError(f"The loss became {loss} at step {progress.step}. Try a lower learning_rate.")
-                took = time.monotonic() - asked
-                step_s = 0.8 * step_s + 0.2 * took if taken > 1 else took  # the first step is a slow one
-                progress.seconds, progress.loss_sum = progress.seconds + took, progress.loss_sum + loss
-                if recipe.steps:
-                    progress.done = progress.step / recipe.steps
+                loss = self._timed_step(batches, clock)
                 bar.set_postfix_str(f"step {progress.step}, loss {loss:.3f}", refresh=False)
                 bar.update(int(1000 * progress.done) - bar.n)
-            if not recipe.steps and taken > 1:
+            if not recipe.steps and clock.steps > 1:
                 progress.done = 1.0  # its time is up, which is all that its schedule asks
             bar.update(int(1000 * progress.done) - bar.n)
         if rank == 0:
             save_checkpoint(self.checkpoint, progress, *self.stored)
+
+    def _timed_step(self, batches: Iterator[Batch], clock: Clock) -> float:
+        progress, asked = self.progress, time.monotonic()
+        batch = next(batches)
+        progress.waited += time.monotonic() - asked
+        loss = self.replica.mean(self.step(batch))
+        if not math.isfinite(loss):
+            raise KitError(f"The loss became {loss} at step {progress.step}. Try a lower learning_rate.")
+        seconds = time.monotonic() - asked
+        clock.count_step(seconds)
+        progress.seconds, progress.loss_sum = progress.seconds + seconds, progress.loss_sum + loss
+        if self.recipe.steps:
+            progress.done = progress.step / self.recipe.steps
+        return loss
 
     def validate(self) -> None:
         """Add a row to the history. Without held-out recordings the schedule watches the training loss."""

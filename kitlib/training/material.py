@@ -78,7 +78,7 @@ def gather(
         raise KitError(
             f"{competition.folder} has no training recordings: {competition.edition.train_table} is missing or empty."
         )
-    held = recording_folds(recordings, recipe.n_folds) == (-2 if fold == "all" else fold)
+    held = np.isin(recording_folds(recordings, recipe.n_folds), [] if fold == "all" else [fold])
     held_scapes = held_out_soundscapes(soundscapes, fold, recipe.n_folds)
     held_ids, usable = {*recordings["id"][held], *soundscapes["id"][held_scapes]}, soundscapes[~held_scapes]
     windows = competition.windows.merge(usable[["file", "path"]], on="file")
@@ -93,12 +93,10 @@ def gather(
         geography.species_near(recordings, recipe.place, recipe.radius_km) if recipe.radius_km else competition.classes
     )
     wanted = recordings["primary_label"].isin(allowed).to_numpy()
-    heard = set(recordings["primary_label"][~held]).union(
-        *windows["labels"][: len(windows) * bool(recipe.soundscape_share)]
-    )
-    classes = [
-        name for name in competition.classes if name in allowed and name in heard | set(pseudo.taught if pseudo else ())
-    ]
+    taught = set(recordings["primary_label"][~held]) | set(pseudo.taught if pseudo else ())
+    if recipe.soundscape_share:
+        taught.update(*windows["labels"])
+    classes = [name for name in competition.classes if name in allowed and name in taught]
 
     pools = [
         (_focal_pool(recordings[~held & wanted], classes, recipe), 1 - recipe.soundscape_share - recipe.pseudo_share)

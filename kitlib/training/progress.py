@@ -34,6 +34,9 @@ class Progress:
     def validated_at(self) -> int:
         return int(self.history[-1]["step"] or 0) if self.history else 0
 
+    def validation_is_due(self, recipe: Recipe) -> bool:
+        return self.step > self.validated_at and (self.done >= 1 or self.step % recipe.validate_every == 0)
+
     def learning_rate(self, recipe: Recipe) -> float:
         if recipe.schedule == "plateau":
             return recipe.learning_rate * self.plateau_factor

@@ -154,7 +154,7 @@ def get_recipe(name: str, **overrides: Any) -> Recipe:
 
 def apply_variation(parameters: dict[str, Any], variation: dict[str, Any]) -> dict[str, Any]:
     """The training notebook's `parameters` for one run of a sweep. A recipe's settings go into `overrides`."""
-    settings = {name: value for name, value in variation.items() if name in Recipe.__dataclass_fields__}
+    settings = {name: value for name, value in variation.items() if name in Recipe.names()}
     overrides = (parameters.get("overrides") or {}) | variation.get("overrides", {}) | settings
     return (
         parameters

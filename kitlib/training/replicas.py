@@ -4,11 +4,13 @@ import atexit
 import os
 import tempfile
 from collections.abc import Callable
+from multiprocessing.synchronize import Semaphore
 from typing import NamedTuple, TypeVar
 
 import cloudpickle
 import torch
 from torch import distributed
+from torch.multiprocessing import ProcessContext
 
 from kitlib.errors import KitError
 from kitlib.parallel import usable_cores
@@ -50,11 +52,13 @@ def run_replicas(work: Callable[[Replica], Result], processes: int) -> Result:
     if processes < 1 or (torch.cuda.is_available() and processes > torch.cuda.device_count()):
         raise KitError(f"processes={processes} does not fit this machine's {torch.cuda.device_count()} GPUs.")
     with tempfile.TemporaryDirectory() as folder:
+        address, arrivals = f"file://{folder}/store", torch.multiprocessing.get_context("spawn").Semaphore(0)
         # cloudpickle carries along what was defined in a notebook's cells.
-        arguments = (cloudpickle.dumps(work), processes, f"file://{folder}/store")
+        arguments = (cloudpickle.dumps(work), processes, address, arrivals)
         others = torch.multiprocessing.spawn(_follow, arguments, processes - 1, join=False)
         try:
-            return _join(work, 0, *arguments[1:])
+            _wait_for(others, arrivals)
+            return _join(work, 0, processes, address)
         except RuntimeError:
             others.join(10)  # raises the cause, if another replica failed first
             raise
@@ -64,8 +68,20 @@ def run_replicas(work: Callable[[Replica], Result], processes: int) -> Result:
                 process.kill()
 
 
-def _follow(index: int, work: bytes, count: int, address: str) -> None:
-    _join(cloudpickle.loads(work), index + 1, count, address)
+def _wait_for(others: ProcessContext, arrivals: Semaphore) -> None:
+    """The group itself would wait half an hour for a replica that died while starting."""
+    for _ in others.processes:
+        while not arrivals.acquire(timeout=0.2):
+            if not all(process.is_alive() for process in others.processes):
+                for process in others.processes:
+                    process.kill()
+                raise KitError('A training process died at its start. A script needs `if __name__ == "__main__":`.')
+
+
+def _follow(index: int, pickled_work: bytes, count: int, address: str, arrivals: Semaphore) -> None:
+    work = cloudpickle.loads(pickled_work)
+    arrivals.release()
+    _join(work, index + 1, count, address)
 
 
 def _join(work: Callable[[Replica], Result], rank: int, count: int, address: str) -> Result:

@@ -23,7 +23,7 @@ def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir:
     known, jobs = defaults(read_notebook(Path(notebook))), {}
     for name, variation in variations.items():  # all are checked before the first starts
         for key in variation:
-            check_choice("parameter or setting", key, [*known, *Recipe.__dataclass_fields__])
+            check_choice("parameter or setting", key, [*known, *Recipe.names()])
         parameters = apply_variation(shared, variation)
         get_recipe(parameters["recipe"], **parameters["overrides"])
         jobs[plain_name(name, "run")] = parameters | {"name": name, "work_dir": str(work_dir)}

@@ -21,6 +21,7 @@ from kitlib.inference.network import Geometry
 from kitlib.inference.run import Run, runs_in
 from kitlib.models.geometry import measure_geometry
 from kitlib.models.model import Model
+from kitlib.settings import Positive, Whole, checked
 from kitlib.storage import (
     StrPath,
     atomic_folder,
@@ -100,10 +101,9 @@ def train(
     fold = int(fold) if str(fold).isdigit() else fold
     if fold != "all" and fold not in range(recipe.n_folds):
         raise KitError(f"fold must be 0 to {recipe.n_folds - 1}, or 'all', not {fold!r}.")
-    if not isinstance(seed, int) or seed < 0:
-        raise KitError(f"seed must be a whole number from 0, not {seed!r}.")
-    if max_minutes is not None and not (isinstance(max_minutes, int | float) and max_minutes > 0):
-        raise KitError(f"max_minutes must be a positive number or None, not {max_minutes!r}.")
+    seed = checked("seed", seed, Whole)
+    by_default = math.inf if recipe.steps else DEFAULT_MINUTES
+    minutes = by_default if max_minutes is None else checked("max_minutes", max_minutes, Positive)
     for data_dir in filter(None, [competition.folder, noise_dir]):
         refuse_inside(folder, data_dir)
     start = Path(weights).expanduser() if weights else None
@@ -116,11 +116,7 @@ def train(
     inherited = ancestor.seen if ancestor else frozenset[str]()
     material = gather(competition, recipe, fold, noise_dir, pseudo_labels, strong_labels, inherited)
     layers = predictor(recipe.bands, 2) if predictor else None
-    own_code = {
-        "predictor": layers,
-        "loss": loss,
-        "augmentation": augmentation,
-    }
+    own_code = {"predictor": layers, "loss": loss, "augmentation": augmentation}
     settings = {
         "recipe": recipe.to_json(),
         "seed": seed,
@@ -129,12 +125,12 @@ def train(
     identity = settings | {"fold": fold, "data": material.fingerprint()}
     identity["weights"] = start and file_digest(start / "model.safetensors" if ancestor else start)
     # What the folds of one member share.
-    family = [settings, competition.classes, bool(material.noise), bool(start)]
+    origin = ancestor.info["family"] if ancestor else identity["weights"]
+    family = [settings, competition.classes, bool(material.noise), origin]
     info = identity | {"identity": fingerprint(identity), "family": fingerprint(family), "classes": competition.classes}
     if recipe.noise_mix and not material.noise and not material.site_noise:
         print("No noise is mixed in: there is no noise_dir, and the recipe uses no labelled no-call windows.")
 
-    minutes = max_minutes or (math.inf if recipe.steps else DEFAULT_MINUTES)
     job = _Job(folder, recipe, material, info, start, started + 60 * minutes, predictor, loss, augmentation)
     return run_replicas(functools.partial(_train_replica, job, resume_from), processes)
 

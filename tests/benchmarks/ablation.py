@@ -62,10 +62,10 @@ def main():
     rows = {}
     for (name, seed), run in runs.items():
         held = hold_out(test, [run, runs["base", seed]], options.work, join_folds=False)
-        auc, change = fit(held.judged_by("macro_auc"), [0], Rule())[1], bootstrap(held)
+        auc, change = fit(held.judged_by("macro_auc"), [0], Rule()).score, bootstrap(held)
         rows[name, seed] = {"macro AUC": auc, "against base": change.difference, "low": change.low, "high": change.high}
         if whole.edition.wants_decisions:
-            rows[name, seed][held.metric] = cross_score(held, lambda part: fit(part, [0], Rule())[0])
+            rows[name, seed][held.metric] = cross_score(held, lambda part: fit(part, [0], Rule()).plan)
     print(pd.DataFrame.from_dict(rows, orient="index").sort_index().round(3).to_string())
     for seed in options.seeds:
         held = hold_out(test, [run for key, run in runs.items() if key[1] == seed], options.work)

@@ -27,7 +27,7 @@ for run in find_runs(run_dirs):
     elif run.spec.context_s < 20:
         ways["20 s"] = chunked(run, context_s=20)
     held = hold_out(competition, [by_excerpt], work).judged_by("macro_auc")
-    print(f"{run.name}: {fit(held, [0], Rule())[1]:.3f} in excerpts of {run.spec.excerpt_s:g} s, on {held}")
+    print(f"{run.name}: {fit(held, [0], Rule()).score:.3f} in excerpts of {run.spec.excerpt_s:g} s, on {held}")
     for name, variant in ways.items():
         change = bootstrap(hold_out(competition, [variant, by_excerpt], work, join_folds=False).judged_by("macro_auc"))
         print(f"  {name}: {change.difference:+.4f} (95% interval {change.low:+.3f} to {change.high:+.3f})", flush=True)

@@ -19,9 +19,9 @@ from threadpoolctl import threadpool_limits
 from kitlib import audio
 from kitlib.parallel import usable_cores
 from kitlib.presence.clips import Extractor
-from kitlib.presence.features import Features
+from kitlib.presence.features import ClipFeatures
 
-FEATURES, ROUNDS, MOST_FILES = Features(), 5, 100
+FEATURES, ROUNDS, MOST_FILES = ClipFeatures(), 5, 100
 RATE, SIZE = FEATURES.rate, 5 * FEATURES.rate
 
 
