@@ -130,19 +130,20 @@ def main(scratch):
     }
     peers.starter(files[:1])
     comparisons = {"starter": ("kit", 8), "tuned": ("kit", 1.6), "tuned, overlap": ("kit, overlap", 3)}
-    report(medians(contestants), sum(soundfile.info(file).duration for file in files) / 60, comparisons)
+    report(medians(contestants, 5), sum(soundfile.info(file).duration for file in files) / 60, comparisons)
 
     files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
-    longer, as_built = kit("vanilla", scratch, context_s=600)[1], copy.deepcopy(model)
-    as_built.to(memory_format=torch.contiguous_format)
+    longer, shorter = kit("vanilla", scratch, context_s=600)[1], kit("vanilla", scratch, context_s=5, margins=False)[1]
+    as_built = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
     contestants = {
         "vanilla by excerpts": lambda: excerpt_by_excerpt(as_built, files),
         "the same, channels last": lambda: excerpt_by_excerpt(model, files),
         "kit": lambda: score(scorer, files),
+        "kit, context_s=5": lambda: score(shorter, files),
         "kit, context_s=600": lambda: score(longer, files),
     }
-    seconds = medians(contestants, 1)
-    for ours in ("kit", "kit, context_s=600"):
+    seconds = medians(contestants)
+    for ours in ("kit", "kit, context_s=5", "kit, context_s=600"):
         report(seconds, 10 * CORES, {"vanilla by excerpts": (ours, 5), "the same, channels last": (ours, 5)})
     share_of_peak(scratch)
 
