@@ -22,10 +22,8 @@ competition = kitlib.read_competition(data)
 for run in find_runs(run_dirs):
     by_excerpt = chunked(run, context_s=run.spec.excerpt_s, margin_s=0)
     ways = {f"as exported ({run.spec.context_s:g} s)": run, "the whole file": chunked(run, context_s=600)}
-    if run.spec.excerpt_s > 5:
-        ways["window by window"] = chunked(run, context_s=5, excerpt_s=5, margin_s=0)
-    elif run.spec.context_s < 20:
-        ways["20 s"] = chunked(run, context_s=20)
+    for seconds in sorted({5, 20, 30} - {run.spec.excerpt_s}):
+        ways[f"excerpts of {seconds} s"] = chunked(run, context_s=seconds, excerpt_s=seconds, margin_s=0)
     held = hold_out(competition, [by_excerpt], work).judged_by("macro_auc")
     print(f"{run.name}: {fit(held, [0], Rule()).score:.3f} in excerpts of {run.spec.excerpt_s:g} s, on {held}")
     for name, variant in ways.items():
