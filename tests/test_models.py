@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -246,9 +248,14 @@ def test_the_papers_networks_overfit_a_few_real_clips(name, real_data):
     pytest.fail(f"{name} ends at {logits.sigmoid()}")
 
 
-def test_speeding_up_keeps_the_outputs():
-    model, waves = kitlib.build_model("cpu", 3, pretrained=False, dropout=0), noise(2, RATE)
-    before, kinds = model(waves), set(map(type, model.modules()))
-    speed_up(model)
-    assert set(map(type, model.modules())) != kinds
-    torch.testing.assert_close(model(waves), before, atol=1e-4, rtol=0)
+def test_speeding_up_keeps_the_outputs_and_the_gradients():
+    torch.manual_seed(0)
+    plain, waves = kitlib.build_model("cpu", 3, pretrained=False, dropout=0), noise(2, RATE)
+    fast = copy.deepcopy(plain)
+    speed_up(fast)
+    assert len(set(map(type, fast.modules())) - set(map(type, plain.modules()))) == 2
+    logits = [model(waves) for model in (fast, plain)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+    sum(logits).sum().backward()
+    gradients = [torch.cat([p.grad.flatten() for p in model.predictor.parameters()]) for model in (fast, plain)]
+    assert torch.dist(*gradients) < 1e-3 * gradients[1].norm()

@@ -4,10 +4,8 @@ Both sides compute the same 24 features of the same clips, in one process with t
 With no folder, the audio is generated: 100 WAV files of 10 s at 44.1 kHz, the form of freefield1010.
 """
 
-import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import librosa
@@ -15,6 +13,7 @@ import numpy as np
 import soundfile
 from joblib import Parallel, delayed
 from threadpoolctl import threadpool_limits
+from timing import medians
 
 from kitlib import audio
 from kitlib.parallel import usable_cores
@@ -52,22 +51,17 @@ def librosa_threads(paths):
 
 def compare(title, contenders):
     """Print the median of interleaved rounds, after one to warm up. The first contender is the kit."""
-    seconds = {name: [] for name in contenders}
-    for _ in range(ROUNDS + 1):
-        for name, work in contenders.items():
-            start = time.perf_counter()
-            work()
-            seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
+    medians(contenders, 1)
+    seconds = medians(contenders, ROUNDS)
     print(title)
-    for name, median in medians.items():
-        print(f"  {name:32}{median:7.3f} s  {median / medians['kitlib']:5.2f} times kitlib's")
+    for name, median in seconds.items():
+        print(f"  {name:32}{median:7.3f} s  {median / seconds['kitlib']:5.2f} times kitlib's")
 
 
 def main(folder):
     paths = audio.find_audio(folder)[:MOST_FILES]
     clips = [clip for path in paths for clip in librosa_clips(path)]
-    ours, theirs = Extractor()(paths)[FEATURES.names].to_numpy(), np.array([librosa_features(clip) for clip in clips])
+    ours, theirs = Extractor()(paths)[FEATURES.columns].to_numpy(), np.array([librosa_features(clip) for clip in clips])
     print(f"{len(paths)} files, {len(clips)} clips, {usable_cores()} cores; medians of {ROUNDS} rounds")
     print(f"Largest difference in MFCCs and crossing rates: {np.abs(ours - theirs)[:, 6:].max():.2g}")
     from_files = {
