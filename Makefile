@@ -23,7 +23,7 @@ install: .venv/installed
 demo: install
 	mkdir -p "$$WORK"
 	.venv/bin/papermill notebooks/00_quickstart.ipynb "$$WORK/00_quickstart.ipynb" --log-level ERROR --no-progress-bar \
-		--stdout-file /dev/stderr --stderr-file /dev/stderr \
+		--stdout-file - --stderr-file - \
 		-r data_dir "$$DATA" -r noise_dir "$$NOISE" -r work_dir "$$WORK" -p max_minutes $(MINUTES)
 	@echo "Executed notebook: $$(cd "$$WORK" && pwd)/00_quickstart.ipynb"
 
