@@ -71,6 +71,7 @@ def test_bad_sets_are_explained(tmp_path, rows, message):
         ({"repeats": [3, 3]}, "must be a list of 3"),
         ({"grid_trees": []}, "must not be empty"),
         ({"percentiles": [5, 5, 25, 50, 75, 90, 95]}, "six different"),
+        ({"percentiles": [5, 25, 50, 75, 90, 100]}, "within 0 to 100"),
         ({"thresholds": [75, 90]}, "from 0 to 1"),
         ({"first_learners": ["xgbost"]}, "Did you mean 'xgboost'"),
     ],

@@ -25,8 +25,8 @@ class ClipFeatures(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not len(self.percentiles) == len(set(self.percentiles)) == 6:
-            raise KitError(f"The percentiles must be six different numbers, not {self.percentiles!r}.")
+        if not len(self.percentiles) == len(set(self.percentiles) - {0, 100}) == 6:
+            raise KitError(f"The percentiles must be six different numbers within 0 to 100, not {self.percentiles!r}.")
 
     @property
     def columns(self) -> list[str]:
