@@ -27,7 +27,9 @@ def simulated(members, files=40, n_classes=6, year=2026, seed=0):
         [tuple(np.array(classes)[row]) for row in truth.reshape(-1, n_classes)],
     )
     return HeldOut(
-        SimpleNamespace(edition=EDITIONS[year], classes=classes, scored_classes=classes, synthetic=True),
+        SimpleNamespace(
+            edition=EDITIONS[year], classes=classes, scored_classes=classes, synthetic=True, takes_submissions=True
+        ),
         "soundscapes",
         EDITIONS[year].metric,
         pd.DataFrame({"path": paths, "site": sites, "group": sites, "count": 12}),

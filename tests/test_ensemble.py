@@ -22,6 +22,7 @@ from kitlib.inference.network import Network
 from kitlib.inference.outside import import_onnx
 from kitlib.inference.run import Run, find_runs
 from kitlib.inference.windows import Rule
+from kitlib.training import losses
 
 BRIEF = kitlib.get_recipe("demo", steps=2, batch_size=4, validation_clips=4)
 
@@ -53,6 +54,38 @@ def test_random_removal_drops_the_harmful_members(year):
     held = simulated([("a", 1, 2), ("bad", 1, -1), ("b", 1, 2), ("worse", 1, -2), ("c", 1, 2)], year=year)
     assert remove_at_random(held, Rule()) == [0, 2, 4]
     assert sorted(names(search(held, method="removal"))) == ["a", "b", "c"]
+
+
+def test_two_files_rarely_overturn_the_starting_rule():
+    rules = [search(simulated([("a", 1, 2)], files=2, seed=seed)).rule for seed in range(10)]
+    assert rules.count(Rule(file_max=0.5, two_level=False)) >= 7
+
+
+def test_the_starting_rule_gives_way_to_evidence_and_to_the_user():
+    held = simulated([("a", 1, 2)], files=200)
+    for number, ((timeline, _),) in enumerate(held.candidates[0].timelines):
+        timeline.logits[:] -= 6
+        if number % 2:
+            timeline.logits[-2:] = 9  # a false alarm, so that the file's maximum misleads
+    assert search(held).rule.file_max == 0
+    assert search(held, rule={"file_max": 1}).rule.file_max == 1
+    own_recordings = simulated([("a", 1, 9)])
+    own_recordings.competition.takes_submissions = False
+    assert search(own_recordings).rule.file_max == 0
+
+
+def test_a_softmax_run_keeps_its_rivalry_from_validation_to_the_bundle(demo, tmp_path):
+    recipe = BRIEF.replace(loss="softmax")
+    run = kitlib.train(demo, recipe, tmp_path / "run")
+    held = hold_out(demo, [run], tmp_path)
+    blend = search(held, rule={"rivalry": 1, "file_max": 0, "overlap": False, "smoothing": 0, "combine": "logit"})
+    pack(blend, [run], tmp_path / "bundle")
+    predicted = kitlib.predict(tmp_path / "bundle", held.files["path"])[demo.classes].to_numpy()
+    np.testing.assert_allclose(Plan([0], blend.stages[0], blend.rule).answer(held), predicted, rtol=1e-5)
+    odds = np.exp(held.scores(0, blend.rule.replace(rivalry=0)).windows)
+    np.testing.assert_allclose(predicted / (1 - predicted), odds / (1 + odds.sum(1, keepdims=True)), rtol=1e-4)
+    assert "all members, rivalry=0.0" in compare.step_table(held).index
+    assert not kitlib.train(demo, recipe, tmp_path / "own", loss=losses.focal).spec.softmax
 
 
 def test_both_thresholds_are_tuned():

@@ -1,5 +1,7 @@
 """From timelines to answers."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy.special import expit, logit, logsumexp
@@ -60,6 +62,18 @@ def test_max_pooling_and_overlap():
     line = timeline([1, 4, 6, 9], [0, 4, 0, 0], sharpness=0)
     assert pool_windows(line, 2, 5, Rule(pooling="max")).windows[:, 0].tolist() == [4, 0]
     assert pool_windows(line, 2, 5, Rule(overlap=True)).windows[:, 0].tolist() == [2, 0.5]
+
+
+def test_rivalry_lowers_the_classes_that_a_call_lifted_along():
+    odds = np.array([[90, 9], [1e-3, 1e-3]])  # a call of the first class, then none
+    line = dataclasses.replace(timeline([1, 6], np.log(odds)), softmax=True).condensed(2.5)
+    raw, halfway, shares = (np.exp(pool_windows(line, 2, 5, Rule(rivalry=r)).windows) for r in (0, 0.5, 1))
+    np.testing.assert_allclose(raw, odds, rtol=1e-5)
+    np.testing.assert_allclose(halfway, [[9, 0.9], [1e-3, 1e-3]], rtol=3e-3)
+    np.testing.assert_allclose(shares, [[0.9, 0.09], [1e-3, 1e-3]], rtol=3e-3)
+    assert pool_windows(timeline([1], [[5, 4]]), 1, 5, Rule()).windows.tolist() == [[5, 4]]  # not from a softmax
+    huge = dataclasses.replace(timeline([1, 6], [[400, 0], [-400, -400]]), softmax=True)
+    assert pool_windows(huge, 2, 5, Rule()).windows.tolist() == [[200, -200], [-400, -400]]
 
 
 def test_smoothing_and_scaling_stay_inside_each_file():

@@ -95,7 +95,7 @@ class HeldOut:
 
     def scores(self, candidate: int, rule: Rule) -> Scores:
         """A candidate's logits for all windows of all files."""
-        key = (candidate, rule.pooling, rule.overlap, rule.two_level)
+        key = (candidate, rule.pooling, rule.rivalry, rule.overlap, rule.two_level)
         if key not in self._pooled and self.parent:
             self._pooled[key] = self.parent[0].scores(candidate, rule).only(self.parent[1])
         elif key not in self._pooled:

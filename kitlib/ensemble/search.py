@@ -11,11 +11,12 @@ from scipy.special import expit
 from kitlib.competition.metrics import METRICS
 from kitlib.ensemble.heldout import HeldOut
 from kitlib.ensemble.tuning import (
-    MIN_GAIN,
     Plan,
     cross_score,
     fit,
     retune,
+    smallest_gain,
+    starting_rule,
     tune_rule,
     tune_thresholds,
     untuned_plan,
@@ -51,7 +52,7 @@ def search(
     competition, notes = held.competition, list(held.notes)
     edition = competition.edition.within(time_limit_minutes)  # the offline run keeps to it too
     fixed = (rule or {}) | ({} if METRICS[held.metric].decisions else {"two_level": False})
-    untuned, limit = Rule().replace(**fixed), edition.time_limit_minutes
+    untuned, limit = starting_rule(held, fixed), edition.time_limit_minutes
     # Minutes that each candidate needs for the hidden set.
     audio_minutes = edition.test_files * edition.test_file_s / 60
     costs = np.array([candidate.member.seconds for candidate in held.candidates]) * audio_minutes / 60 / KAGGLE_CORES
@@ -60,7 +61,7 @@ def search(
     budget = max(PLANNED_SHARE * limit, costs.min())
 
     def make_plan(part: HeldOut) -> Plan:
-        start, everyone = untuned.replace(combine="logit"), range(len(costs))
+        start, everyone = Rule(**fixed).replace(combine="logit"), range(len(costs))
         pool = remove_at_random(part, start, trials) if method == "removal" else everyone
         pool = pool if costs[list(pool)].min() <= budget else everyone
         order, weights = _forward(part, pool, start, costs, budget, keep_all=method == "removal")
@@ -113,9 +114,9 @@ def _forward(
         chosen, weight = max(tried, key=worth.__getitem__), 1.0
         if not keep_all:
             lighter = score_with(chosen, 0.5) - best
-            weight = 0.5 if lighter > gains[chosen] + MIN_GAIN / 2 else 1.0
+            weight = 0.5 if lighter > gains[chosen] + smallest_gain(held) / 2 else 1.0
             # A member that does no visible harm stays: averaging tends to pay on new data.
-            if max(gains[chosen], lighter) < -MIN_GAIN:
+            if max(gains[chosen], lighter) < -smallest_gain(held):
                 break
         blended = average([blended, held.scores(chosen, rule)], [sum(weights), weight])
         order, weights = [*order, chosen], [*weights, weight]

@@ -10,7 +10,6 @@ from kitlib.competition.metrics import METRICS
 from kitlib.ensemble.heldout import HeldOut
 from kitlib.inference.windows import ABSENT, Rule, Scores, Stage, answer, average
 
-MIN_GAIN = 0.002  # a step must earn this much: validation sets are small, and every choice fits their noise a little
 PAPER_THRESHOLDS = (-1.5, 0.0)  # probabilities of 0.18 and 0.5
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
@@ -31,6 +30,11 @@ class Plan(NamedTuple):
 class Fitted(NamedTuple):
     plan: Plan
     score: float  # on the files that it was tuned on
+
+
+def smallest_gain(held: HeldOut) -> float:
+    """A smaller change in score is taken for chance: 0.02 on two one-minute files, and 0.002 from 2,500 windows on."""
+    return max(0.002, 0.1 / max(1, len(held.windows)) ** 0.5)
 
 
 def untuned_plan(order: Sequence[int], rule: Rule) -> Plan:
@@ -83,18 +87,26 @@ def fit(held: HeldOut, order: Sequence[int], rule: Rule, weights: Sequence[float
 def steps_to_try(held: HeldOut) -> list[dict]:
     """Changes to a `Rule` that can matter for this metric."""
     steps: list[dict] = [{"pooling": "max"}, {"overlap": True}, {"smoothing": 0.2}, {"smoothing": 0.4}]
+    if any(line.softmax for candidate in held.candidates for file in candidate.timelines for line, _ in file):
+        steps = [{"rivalry": 0.0}, {"rivalry": 1.0}, *steps]
     if METRICS[held.metric].decisions:
         return [*steps, {"two_level": False}]
     return [*steps, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
 
 
+def starting_rule(held: HeldOut, fixed: dict) -> Rule:
+    """What holds until the data says otherwise. Scaling by the file's maximum has paid on ranked leaderboards."""
+    ranked = held.competition.takes_submissions and not METRICS[held.metric].decisions
+    return Rule(file_max=0.5 * ranked).replace(**fixed)
+
+
 def tune_rule(held: HeldOut, order: Sequence[int], weights: Sequence[float], fixed: dict) -> Rule:
     """Try each step after the networks in turn, and keep those that pay. Settings in `fixed` stay as they are."""
-    plan, best = fit(held, order, Rule(**fixed), weights)
-    for step in steps_to_try(held):
-        if not step.keys() & fixed.keys():
+    plan, best = fit(held, order, starting_rule(held, fixed), weights)
+    for step in [*steps_to_try(held), {"file_max": 0.0}]:
+        if not step.keys() & fixed.keys() and plan.rule.replace(**step) != plan.rule:
             trial, score = fit(held, order, plan.rule.replace(**step), weights)
-            if score > best + MIN_GAIN:
+            if score > best + smallest_gain(held):
                 plan, best = trial, score
     return plan.rule
 

@@ -40,6 +40,7 @@ class NetworkSpec:
     margin_s: float  # what a chunk sees on either side, and gives no logits for
     excerpt_s: float  # a short last chunk reaches back to this length
     sharpness: list[float]  # as `Timeline` has it, but negative for the maximum, since JSON has no infinity
+    softmax: bool = False  # as `Timeline` has it
     # Outside models only: which output to take, which of its columns, and whether they are probabilities.
     output: str = ""
     columns: list[int] | None = None
@@ -102,7 +103,7 @@ class Network:
         times = self.spec.features.frame_time(first_frame + centres.clip(0, real - 1)).repeat(rows)
         logits = logits.T.reshape(-1, classes)
         weights = np.exp(attention[0].T.reshape(-1, classes)) if attention else np.ones((len(times), 1), np.float32)
-        return Timeline(times, logits, weights, logits, self._sharpness)
+        return Timeline(times, logits, weights, logits, self._sharpness, self.spec.softmax)
 
     def _run_own(self, mel: np.ndarray) -> list[np.ndarray]:
         mel = np.ascontiguousarray(mel)

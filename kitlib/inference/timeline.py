@@ -8,6 +8,7 @@ import numpy as np
 
 # An end shorter than this is no window of its own: 2022's files are a minute, give or take milliseconds.
 SHORTEST_WINDOW_S = 0.5
+_PER_ENTRY = ("times", "logits", "weights", "peaks")
 
 
 def count_windows(duration_s: float, window_s: float) -> int:
@@ -29,6 +30,7 @@ class Timeline:
     weights : (entries, 1) counts, or (entries, classes) attention weights.
     peaks : (entries, classes), the highest logit behind each entry.
     sharpness : (1,) or (classes,)
+    softmax : whether the classes competed in training, so that one call lifts the logits of them all.
     """
 
     times: np.ndarray
@@ -36,6 +38,7 @@ class Timeline:
     weights: np.ndarray
     peaks: np.ndarray
     sharpness: np.ndarray
+    softmax: bool = False
 
     def pool(self, starts: np.ndarray, ends: np.ndarray) -> "Timeline":
         """One entry per window, from those with start <= stamp < end. An empty window takes the nearest stamp."""
@@ -58,12 +61,20 @@ class Timeline:
         else:
             total = reduce(np.logaddexp, self.sharpness * self.logits + np.log(self.weights))
             logits = (total - np.log(weights)) / self.sharpness
-        return Timeline(centres, logits, weights, peaks, self.sharpness)
+        return Timeline(centres, logits, weights, peaks, self.sharpness, self.softmax)
+
+    def scores(self, rivalry: float, peaks: bool = False) -> np.ndarray:
+        """(entries, classes): the logits or the `peaks`, less the share `rivalry` of the normaliser of a softmax."""
+        values = self.peaks if peaks else self.logits
+        if not self.softmax:
+            return values
+        top = values.max(axis=1, keepdims=True, initial=0)  # "no call" takes part, with a logit of 0
+        return values - rivalry * (top + np.log(np.exp(values - top).sum(axis=1, keepdims=True) + np.exp(-top)))
 
     def between(self, start_s: float, end_s: float) -> "Timeline":
         """The entries with start <= stamp < end."""
         own = slice(*self.times.searchsorted([start_s, end_s]))
-        return Timeline(self.times[own], self.logits[own], self.weights[own], self.peaks[own], self.sharpness)
+        return dataclasses.replace(self, **{name: getattr(self, name)[own] for name in _PER_ENTRY})
 
     def condensed(self, cell_s: float) -> "Timeline":
         """One entry per `cell_s` seconds. Windows made of whole cells pool to what they did before."""
@@ -73,5 +84,5 @@ class Timeline:
     @staticmethod
     def join(pieces: Sequence["Timeline"]) -> "Timeline":
         """Consecutive pieces as one."""
-        names = ("times", "logits", "weights", "peaks")
-        return dataclasses.replace(pieces[0], **{n: np.concatenate([getattr(p, n) for p in pieces]) for n in names})
+        joined = {name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in _PER_ENTRY}
+        return dataclasses.replace(pieces[0], **joined)

@@ -22,6 +22,7 @@ class Rule(Checked):
     Attributes
     ----------
     pooling : "own" is each member's pooling; "max" takes the highest logit in a window.
+    rivalry : for members trained with softmax, from the logits as they are (0) to their log-softmax (1).
     overlap : average each window with the two that overlap it by half.
     smoothing : the share of a window's probability that comes from its two neighbours.
     file_max : probabilities are scaled by the class's maximum in the file, to this power.
@@ -32,6 +33,7 @@ class Rule(Checked):
     noun = "step after the networks"
 
     pooling: Literal["own", "max"] = "own"
+    rivalry: Share = 0.5
     overlap: bool = False
     smoothing: Share = 0.0
     file_max: Amount = 0.0
@@ -67,8 +69,7 @@ def pool_windows(timeline: Timeline, count: int, window_s: float, rule: Rule) ->
     """A file's first `count` windows, in the timeline's own classes."""
 
     def pooled(starts: np.ndarray) -> np.ndarray:
-        windows = timeline.pool(starts, starts + window_s)
-        return windows.peaks if rule.pooling == "max" else windows.logits
+        return timeline.pool(starts, starts + window_s).scores(rule.rivalry, peaks=rule.pooling == "max")
 
     starts = np.arange(count) * window_s
     windows = pooled(starts)

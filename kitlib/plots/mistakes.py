@@ -52,7 +52,8 @@ def case_figure(review: Review, case: pd.Series) -> Figure:
         known = [(line, classes.index(code)) for line, classes in candidate.timelines[file] if code in classes]
         for run, (line, index) in enumerate(known):
             label = None if run else text(candidate.member.name)
-            below.plot(line.times + offset, expit(line.logits[:, index]), ".-", color=f"C{number}", label=label)
+            heard = expit(line.scores(review.plan.rule.rivalry)[:, index])
+            below.plot(line.times + offset, heard, ".-", color=f"C{number}", label=label)
     for edge in (case["start"], case["end"]):
         above.axvline(edge, color="white", linestyle="--")
         below.axvline(edge, color="0.3", linestyle="--")

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ from kitlib.training.clips import ClipReader
 from kitlib.training.examples import Examples
 from kitlib.training.export import export
 from kitlib.training.loop import Augmentation, Trainer
-from kitlib.training.losses import LOSSES, Loss
+from kitlib.training.losses import LOSSES, Loss, softmax
 from kitlib.training.material import Material, gather
 from kitlib.training.own_code import describe_code
 from kitlib.training.progress import checkpoint_step, save_tensors
@@ -218,6 +218,7 @@ def _store(job: _Job, trainer: Trainer, geometry: Geometry, clip: np.ndarray) ->
     progress, finished = trainer.progress, trainer.progress.done >= 1
     with atomic_folder(job.folder, "run") as scratch:
         spec = export(trainer.result, job.recipe, job.material.classes, geometry, clip, scratch)
+        spec = replace(spec, softmax=trainer.loss is softmax)
         save_tensors(scratch / "model.safetensors", trainer.result.state_dict())
         write_document(scratch / "seen.json", {"recordings": sorted(job.material.seen)})
         unreadable = {
