@@ -58,7 +58,7 @@ def test_random_removal_drops_the_harmful_members(year):
 
 def test_two_files_rarely_overturn_the_starting_rule():
     rules = [search(simulated([("a", 1, 2)], files=2, seed=seed)).rule for seed in range(10)]
-    assert rules.count(Rule(file_max=0.5, two_level=False)) >= 7
+    assert rules.count(Rule(file_floor=0.5, file_max=0.5, two_level=False)) >= 7
 
 
 def test_the_starting_rule_gives_way_to_evidence_and_to_the_user():
@@ -78,7 +78,7 @@ def test_a_softmax_run_keeps_its_rivalry_from_validation_to_the_bundle(demo, tmp
     recipe = BRIEF.replace(loss="softmax")
     run = kitlib.train(demo, recipe, tmp_path / "run")
     held = hold_out(demo, [run], tmp_path)
-    blend = search(held, rule={"rivalry": 1, "file_max": 0, "overlap": False, "smoothing": 0, "combine": "logit"})
+    blend = search(held, rule=dataclasses.asdict(Rule(rivalry=1)))
     pack(blend, [run], tmp_path / "bundle")
     predicted = kitlib.predict(tmp_path / "bundle", held.files["path"])[demo.classes].to_numpy()
     np.testing.assert_allclose(Plan([0], blend.stages[0], blend.rule).answer(held), predicted, rtol=1e-5)
@@ -115,7 +115,7 @@ def test_the_papers_table():
 
 def test_validation_and_prediction_agree_and_networks_run_once(demo, trained, monkeypatch):
     runs, blend = find_runs(trained), Blend.load(trained / "blend.json")
-    blend = dataclasses.replace(blend, rule=Rule(overlap=True, smoothing=0.2, file_max=0.5))
+    blend = dataclasses.replace(blend, rule=Rule(overlap=True, file_floor=0.5, smoothing=0.2, file_max=0.5))
     with monkeypatch.context() as patch:
         patch.delattr(Network, "__call__")
         held = hold_out(demo, runs, trained)

@@ -9,7 +9,17 @@ from scipy.special import expit, logit, logsumexp
 from kitlib.inference.chunks import listen
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline, count_windows
-from kitlib.inference.windows import Rule, Scores, Stage, answer, member_scores, pool_windows, probabilities, ranks
+from kitlib.inference.windows import (
+    ABSENT,
+    Rule,
+    Scores,
+    Stage,
+    answer,
+    member_scores,
+    pool_windows,
+    probabilities,
+    ranks,
+)
 
 
 def timeline(times, logits, sharpness=1.0):
@@ -74,6 +84,17 @@ def test_rivalry_lowers_the_classes_that_a_call_lifted_along():
     assert pool_windows(timeline([1], [[5, 4]]), 1, 5, Rule()).windows.tolist() == [[5, 4]]  # not from a softmax
     huge = dataclasses.replace(timeline([1, 6], [[400, 0], [-400, -400]]), softmax=True)
     assert pool_windows(huge, 2, 5, Rule()).windows.tolist() == [[200, -200], [-400, -400]]
+
+
+def test_a_lifted_file_is_lowered_and_a_quiet_one_is_not():
+    quiet = np.log(0.05 / 5)  # five classes that can be heard, one that is ruled out, and one that is unknown
+    offsets = np.array([[9, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
+    heard = np.vstack([quiet + 4 + offsets, quiet - 2 + offsets])
+    member = scores(np.column_stack([heard, np.full(4, ABSENT), np.full(4, np.nan)]), [2, 2])
+    lowered = logit(probabilities(member, Rule(file_floor=0.5)))
+    np.testing.assert_allclose(lowered[:, :5], np.vstack([quiet + 2 + offsets, quiet - 2 + offsets]))
+    assert np.isnan(lowered[:, 6]).all() and np.array_equal(member.windows[:, :5], heard)
+    assert probabilities(scores([[ABSENT]]), Rule(file_floor=1)) == expit(ABSENT)
 
 
 def test_smoothing_and_scaling_stay_inside_each_file():

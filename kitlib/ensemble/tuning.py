@@ -44,7 +44,7 @@ def untuned_plan(order: Sequence[int], rule: Rule) -> Plan:
 
 def judge(held: HeldOut, members: Sequence[Scores], rule: Rule, stage: Stage) -> float:
     """The score of a blend; 0 where the metric has nothing to judge."""
-    if held.metric == "macro_auc" and rule.combine == "logit" and not (rule.smoothing or rule.file_max):
+    if held.metric == "macro_auc" and rule.combine == "logit" and rule.keeps_order:
         values = np.fmax(average(members, stage.weights).windows, ABSENT)  # the sigmoid would not change the order
     else:
         values = answer(members, rule, stage, METRICS[held.metric].decisions)
@@ -91,19 +91,19 @@ def steps_to_try(held: HeldOut) -> list[dict]:
         steps = [{"rivalry": 0.0}, {"rivalry": 1.0}, *steps]
     if METRICS[held.metric].decisions:
         return [*steps, {"two_level": False}]
-    return [*steps, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
+    return [*steps, {"file_floor": 0.5}, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
 
 
 def starting_rule(held: HeldOut, fixed: dict) -> Rule:
-    """What holds until the data says otherwise. Scaling by the file's maximum has paid on ranked leaderboards."""
+    """What holds until the data says otherwise. A ranking metric compares files, so their scales matter there."""
     ranked = held.competition.takes_submissions and not METRICS[held.metric].decisions
-    return Rule(file_max=0.5 * ranked).replace(**fixed)
+    return Rule(file_floor=0.5 * ranked, file_max=0.5 * ranked).replace(**fixed)
 
 
 def tune_rule(held: HeldOut, order: Sequence[int], weights: Sequence[float], fixed: dict) -> Rule:
     """Try each step after the networks in turn, and keep those that pay. Settings in `fixed` stay as they are."""
     plan, best = fit(held, order, starting_rule(held, fixed), weights)
-    for step in [*steps_to_try(held), {"file_max": 0.0}]:
+    for step in [*steps_to_try(held), {"file_floor": 0.0}, {"file_max": 0.0}]:
         if not step.keys() & fixed.keys() and plan.rule.replace(**step) != plan.rule:
             trial, score = fit(held, order, plan.rule.replace(**step), weights)
             if score > best + smallest_gain(held):

@@ -12,6 +12,7 @@ from kitlib.inference.timeline import Timeline
 from kitlib.settings import Amount, Checked, Share
 
 ABSENT = -30.0  # the logit of a class that is ruled out
+_QUIET_ODDS = 0.05  # of all classes together, where none is heard
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
 
 
@@ -24,6 +25,7 @@ class Rule(Checked):
     pooling : "own" is each member's pooling; "max" takes the highest logit in a window.
     rivalry : for members trained with softmax, from the logits as they are (0) to their log-softmax (1).
     overlap : average each window with the two that overlap it by half.
+    file_floor : where a file's median logit is too high for absent classes, this share of the excess is taken off.
     smoothing : the share of a window's probability that comes from its two neighbours.
     file_max : probabilities are scaled by the class's maximum in the file, to this power.
     two_level : decisions need the class in the file's species set too.
@@ -35,10 +37,16 @@ class Rule(Checked):
     pooling: Literal["own", "max"] = "own"
     rivalry: Share = 0.5
     overlap: bool = False
+    file_floor: Share = 0.0
     smoothing: Share = 0.0
     file_max: Amount = 0.0
     two_level: bool = True
     combine: Literal["logit", "rank", "vote"] = "logit"
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether probabilities are in the order of their logits."""
+        return not (self.file_floor or self.smoothing or self.file_max)
 
 
 class Stage(NamedTuple):
@@ -136,9 +144,13 @@ def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.nd
 
 
 def probabilities(scores: Scores, rule: Rule) -> np.ndarray:
-    """(windows, classes): sigmoids, smoothed and scaled within each file. NaN stays NaN."""
-    values = expit(scores.windows.astype(np.float64))  # float32 would round confident scores into ties
+    """(windows, classes): sigmoids, lowered, smoothed and scaled within each file. NaN stays NaN."""
+    logits = scores.windows.astype(np.float64)  # float32 would round confident scores into ties
     firsts = scores.counts.cumsum() - scores.counts
+    if rule.file_floor:
+        for first, count in zip(firsts, scores.counts):
+            logits[first : first + count] -= rule.file_floor * _excess_floor(logits[first : first + count])
+    values = expit(logits)
     if rule.smoothing:
         before, after, lasts = np.roll(values, 1, axis=0), np.roll(values, -1, axis=0), firsts + scores.counts - 1
         before[firsts], after[lasts] = values[firsts], values[lasts]
@@ -148,12 +160,18 @@ def probabilities(scores: Scores, rule: Rule) -> np.ndarray:
     return values
 
 
+def _excess_floor(logits: np.ndarray) -> float:
+    """How far an unfamiliar background has lifted a file's (windows, classes) logits, most of which are absences."""
+    possible = logits[logits > ABSENT]
+    return max(0, np.median(possible) - np.log(_QUIET_ODDS * len(logits) / possible.size)) if possible.size else 0
+
+
 def decisions(scores: Scores, rule: Rule, stage: Stage) -> np.ndarray:
     """(windows, classes) booleans: Schlüter's two-level rule."""
-    if rule.smoothing or rule.file_max:
-        detected = probabilities(scores, rule) > expit(stage.window_threshold)
-    else:
+    if rule.keeps_order:
         detected = scores.windows > stage.window_threshold
+    else:
+        detected = probabilities(scores, rule) > expit(stage.window_threshold)
     if rule.two_level:
         detected &= (scores.species > stage.species_threshold).repeat(scores.counts, axis=0)
     return detected
