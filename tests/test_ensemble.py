@@ -74,6 +74,14 @@ def test_the_starting_rule_gives_way_to_evidence_and_to_the_user():
     assert search(own_recordings).rule.file_max == 0
 
 
+def test_the_floor_mends_files_with_a_lifted_background():
+    held = simulated([("a", 1, 2)])
+    for ((timeline, _),) in held.candidates[0].timelines[::2]:
+        timeline.logits[:] += 4
+    plain, lowered = (fit(held, [0], Rule(file_floor=share)).score for share in (0, 0.5))
+    assert lowered > plain + 0.05 and search(held).rule.file_floor == 0.5
+
+
 def test_a_softmax_run_keeps_its_rivalry_from_validation_to_the_bundle(demo, tmp_path):
     recipe = BRIEF.replace(loss="softmax")
     run = kitlib.train(demo, recipe, tmp_path / "run")

@@ -90,11 +90,11 @@ def test_a_lifted_file_is_lowered_and_a_quiet_one_is_not():
     quiet = np.log(0.05 / 5)  # five classes that can be heard, one that is ruled out, and one that is unknown
     offsets = np.array([[9, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
     heard = np.vstack([quiet + 4 + offsets, quiet - 2 + offsets])
-    member = scores(np.column_stack([heard, np.full(4, ABSENT), np.full(4, np.nan)]), [2, 2])
+    member = scores(np.column_stack([heard, np.full(4, ABSENT + 1e-6), np.full(4, np.nan)]), [2, 2])
     lowered = logit(probabilities(member, Rule(file_floor=0.5)))
     np.testing.assert_allclose(lowered[:, :5], np.vstack([quiet + 2 + offsets, quiet - 2 + offsets]))
     assert np.isnan(lowered[:, 6]).all() and np.array_equal(member.windows[:, :5], heard)
-    assert probabilities(scores([[ABSENT]]), Rule(file_floor=1)) == expit(ABSENT)
+    assert probabilities(scores([[3, 3], [3, 0]]), Rule(file_floor=1))[0, 0] == expit(3)  # too few classes to tell
 
 
 def test_smoothing_and_scaling_stay_inside_each_file():

@@ -13,7 +13,7 @@ from kitlib.competition.reader import Competition
 from kitlib.ensemble.heldout import HeldOut, hold_out
 from kitlib.ensemble.search import remove_at_random
 from kitlib.ensemble.timelines import cpu_seconds
-from kitlib.ensemble.tuning import Plan, cross_fit, fit, halves, score_by_halves, steps_to_try
+from kitlib.ensemble.tuning import Plan, cross_fit, fit, halves, score_by_halves, starting_rule, steps_to_try
 from kitlib.errors import check_choice
 from kitlib.inference.run import Run
 from kitlib.inference.windows import Rule, Stage
@@ -72,6 +72,8 @@ def step_table(held: HeldOut) -> pd.DataFrame:
     answers = {"all members": _values(held, everyone)}
     for step in steps_to_try(held) + [{"combine": "vote"}] * decides:
         answers["all members, {}={}".format(*next(iter(step.items())))] = _values(held, everyone, Rule(**step))
+    if (start := starting_rule(held, {})) != _PLAIN:
+        answers["all members, as the search starts"] = _values(held, everyone, start)
     answers["best member"] = cross_fit(held, _best_member)
     metrics = dict.fromkeys([held.metric, *["pooled_f1"] * decides])
     return pd.DataFrame(

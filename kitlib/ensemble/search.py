@@ -75,16 +75,16 @@ def search(
         order, stage, tuned = make_plan(held)
         prefixes = [fit(held, order[:count], tuned, stage.weights[:count]) for count in range(1, len(order) + 1)]
         plans, curve = [plan for plan, _ in prefixes], [score for _, score in prefixes]
-    report = _held_out_score(held, make_plan)
+    report = _held_out_score(held, make_plan, untuned)
     report |= {"tuning_scores": curve, "minutes": costs[order].cumsum().tolist(), "notes": notes}
     members, stages = [held.candidates[index].member for index in order], [plan.stage for plan in plans]
     classes = competition.classes, competition.scored_classes
     return Blend(edition, *classes, members, stages, plans[-1].rule, held.site_species, report)
 
 
-def _held_out_score(held: HeldOut, make_plan: Callable[[HeldOut], Plan]) -> dict[str, Any]:
+def _held_out_score(held: HeldOut, make_plan: Callable[[HeldOut], Plan], untuned: Rule) -> dict[str, Any]:
     if len(held.files) == 1:  # it has no halves, but can judge a blend that was not tuned on it
-        score = held.score(untuned_plan(range(len(held.candidates)), Rule()).answer(held))
+        score = held.score(untuned_plan(range(len(held.candidates)), untuned).answer(held))
         how = "by the untuned blend of all members"
     else:
         score, how = cross_score(held, make_plan), "each half scored by a search on the other"

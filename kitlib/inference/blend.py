@@ -40,8 +40,8 @@ class Blend:
         return answer(members, self.rule, self.stages[len(members) - 1], self.edition.wants_decisions)
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
-        """(windows, classes) probabilities, never ranks or decisions."""
-        rule = self.rule.replace(combine="logit")
+        """(windows, classes) probabilities, never ranks or decisions, nor scaled for ranking one file against another."""
+        rule = self.rule.replace(combine="logit", file_floor=0, file_max=0)
         return answer(members, rule, self.stages[len(members) - 1], decide=False)
 
     def to_json(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from kitlib.settings import Amount, Checked, Share
 
 ABSENT = -30.0  # the logit of a class that is ruled out
 _QUIET_ODDS = 0.05  # of all classes together, where none is heard
+_FEWEST_CLASSES = 5  # of fewer, the median may be a class that is heard
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
 
 
@@ -87,6 +88,7 @@ def pool_windows(timeline: Timeline, count: int, window_s: float, rule: Rule) ->
     if not rule.two_level:
         return Scores(windows, windows.max(axis=0, keepdims=True), np.array([count]))
     # Long windows overlap by half; the first is half as long, and the last ends with the file.
+    # They have no rivalry, or the loudest bird of half a minute would push the others out of the set.
     length = SPECIES_WINDOWS * window_s
     ends = np.r_[np.arange(length / 2, count * window_s, length / 2), count * window_s]
     return Scores(windows, timeline.pool(ends - length, ends).logits.max(axis=0, keepdims=True), np.array([count]))
@@ -162,8 +164,9 @@ def probabilities(scores: Scores, rule: Rule) -> np.ndarray:
 
 def _excess_floor(logits: np.ndarray) -> float:
     """How far an unfamiliar background has lifted a file's (windows, classes) logits, most of which are absences."""
-    possible = logits[logits > ABSENT]
-    return max(0, np.median(possible) - np.log(_QUIET_ODDS * len(logits) / possible.size)) if possible.size else 0
+    possible = logits[logits > ABSENT + 1e-3]  # a blend's mean of ABSENT is rounded
+    classes = possible.size / len(logits)
+    return max(0, np.median(possible) - np.log(_QUIET_ODDS / classes)) if classes >= _FEWEST_CLASSES else 0
 
 
 def decisions(scores: Scores, rule: Rule, stage: Stage) -> np.ndarray:
