@@ -21,6 +21,7 @@ from kitlib.inference.bundle import Bundle, pack
 from kitlib.inference.network import Network
 from kitlib.inference.outside import import_onnx
 from kitlib.inference.run import Run, find_runs
+from kitlib.inference.submit import write_submission
 from kitlib.inference.windows import Rule
 from kitlib.training import losses
 
@@ -121,16 +122,25 @@ def test_the_papers_table():
     assert (scores != table["row-wise F1", "all sites"]).all()
 
 
-def test_validation_and_prediction_agree_and_networks_run_once(demo, trained, monkeypatch):
+def test_validation_prediction_and_submission_agree_and_networks_run_once(demo, trained, monkeypatch, tmp_path):
     runs, blend = find_runs(trained), Blend.load(trained / "blend.json")
-    blend = dataclasses.replace(blend, rule=Rule(overlap=True, file_floor=0.5, smoothing=0.2, file_max=0.5))
+    unscaled = Rule(overlap=True, smoothing=0.2)
+    blend = dataclasses.replace(blend, rule=unscaled.replace(file_floor=0.5, file_max=0.5))
     with monkeypatch.context() as patch:
         patch.delattr(Network, "__call__")
         held = hold_out(demo, runs, trained)
     assert set(held.files["site"]) == {"S02"} and blend.report["score"] > 0.9
     order = [[c.member.name for c in held.candidates].index(name) for name in names(blend)]
     predicted = kitlib.predict(Bundle.of_runs(blend, runs), held.files["path"])[demo.classes]
-    np.testing.assert_allclose(Plan(order, blend.stages[-1], blend.rule).answer(held), predicted, rtol=1e-5)
+    np.testing.assert_allclose(Plan(order, blend.stages[-1], unscaled).answer(held), predicted, rtol=1e-5)
+
+    pack(blend, runs, tmp_path / "bundle")
+    data = shutil.copytree(demo.folder, tmp_path / "data", ignore=shutil.ignore_patterns("*.ogg"))
+    for path in held.files["path"]:
+        shutil.copy(path, data / demo.edition.test_dir)
+    (data / "sample_submission.csv").unlink()
+    submitted = write_submission(tmp_path / "bundle", data, tmp_path / "submission.csv")[demo.classes]
+    np.testing.assert_allclose(Plan(order, blend.stages[-1], blend.rule).answer(held), submitted, rtol=1e-4)
 
 
 def test_folds_are_one_member_and_a_refit_inherits_without_a_score(demo, tmp_path):

@@ -111,5 +111,6 @@ def review(competition: Competition, runs: Sequence[Run], work_dir: StrPath, ble
     if held.files.empty:
         return Review(held, plan, np.zeros((0, len(competition.classes))), {}, about)
     scores = {held.candidates[number].member.name: held.scores(number, plan.rule) for number in plan.order}
-    blended = probabilities(average(list(scores.values()), plan.stage.weights), plan.rule)
-    return Review(held, plan, blended, {name: probabilities(own, plan.rule) for name, own in scores.items()}, about)
+    rule = plan.rule.for_probabilities()
+    blended = probabilities(average(list(scores.values()), plan.stage.weights), rule)
+    return Review(held, plan, blended, {name: probabilities(own, rule) for name, own in scores.items()}, about)

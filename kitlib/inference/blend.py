@@ -40,9 +40,8 @@ class Blend:
         return answer(members, self.rule, self.stages[len(members) - 1], self.edition.wants_decisions)
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
-        """(windows, classes) probabilities, never ranks or decisions, nor scaled for ranking one file against another."""
-        rule = self.rule.replace(combine="logit", file_floor=0, file_max=0)
-        return answer(members, rule, self.stages[len(members) - 1], decide=False)
+        """(windows, classes) probabilities, never ranks or decisions."""
+        return answer(members, self.rule.for_probabilities(), self.stages[len(members) - 1], decide=False)
 
     def to_json(self) -> dict[str, Any]:
         named = {name: [part._asdict() for part in getattr(self, name)] for name in ("members", "stages")}

@@ -49,6 +49,10 @@ class Rule(Checked):
         """Whether probabilities are in the order of their logits."""
         return not (self.file_floor or self.smoothing or self.file_max)
 
+    def for_probabilities(self) -> "Rule":
+        """Without the steps for a submission only: they improve the order, but leave no probabilities to threshold."""
+        return self.replace(file_floor=0, file_max=0, combine="logit")
+
 
 class Stage(NamedTuple):
     """How to blend a number of members. The thresholds are logits."""

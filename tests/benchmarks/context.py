@@ -14,14 +14,14 @@ from kitlib.inference.windows import Rule
 
 
 def chunked(run, **changes):
-    return Run(run.folder, run.info | {"network": run.info["network"] | changes})
+    return Run(run.folder, run.info | {"network": run.info["network"] | changes | {"softmax": False}})  # no rivalry
 
 
 data, work, *run_dirs = sys.argv[1:]
 competition = kitlib.read_competition(data)
 for run in find_runs(run_dirs):
     by_excerpt = chunked(run, context_s=run.spec.excerpt_s, margin_s=0)
-    ways = {f"as exported ({run.spec.context_s:g} s)": run, "the whole file": chunked(run, context_s=600)}
+    ways = {f"as exported ({run.spec.context_s:g} s)": chunked(run), "the whole file": chunked(run, context_s=600)}
     for seconds in sorted({5, 20, 30} - {run.spec.excerpt_s}):
         ways[f"excerpts of {seconds} s"] = chunked(run, context_s=seconds, excerpt_s=seconds, margin_s=0)
     held = hold_out(competition, [by_excerpt], work).judged_by("macro_auc")
