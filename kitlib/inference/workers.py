@@ -76,7 +76,10 @@ class Workers:
                 except (EOFError, OSError):
                     message = f"its worker died (exit code {self._replace(index)})"
                     if not worker.ready:
-                        raise KitError(f"The networks could not be loaded: {message}. Is memory short?") from None
+                        raise KitError(
+                            f"The networks could not be loaded: {message}. "
+                            "Is memory short, or does a script lack `if __name__ == '__main__':`?"
+                        ) from None
             elif worker.file and time.monotonic() - worker.since > patience_s:
                 self._replace(index)
                 message = f"no result after {patience_s:.0f} s"
