@@ -61,7 +61,7 @@ def search(
     budget = max(PLANNED_SHARE * limit, costs.min())
 
     def make_plan(part: HeldOut) -> Plan:
-        start, everyone = Rule(**fixed).replace(combine="logit"), range(len(costs))
+        start, everyone = Rule().replace(**fixed | {"combine": "logit"}), range(len(costs))
         pool = remove_at_random(part, start, trials) if method == "removal" else everyone
         pool = pool if costs[list(pool)].min() <= budget else everyone
         order, weights = _forward(part, pool, start, costs, budget, keep_all=method == "removal")

@@ -84,5 +84,5 @@ class Timeline:
     @staticmethod
     def join(pieces: Sequence["Timeline"]) -> "Timeline":
         """Consecutive pieces as one."""
-        joined = {name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in _PER_ENTRY}
+        joined: dict = {name: np.concatenate([getattr(piece, name) for piece in pieces]) for name in _PER_ENTRY}
         return dataclasses.replace(pieces[0], **joined)
