@@ -68,8 +68,8 @@ class Timeline:
         values = self.peaks if peaks else self.logits
         if not self.softmax:
             return values
-        top = values.max(axis=1, keepdims=True, initial=0)  # "no call" takes part, with a logit of 0
-        return values - rivalry * (top + np.log(np.exp(values - top).sum(axis=1, keepdims=True) + np.exp(-top)))
+        # "No call" takes part, with a logit of 0.
+        return values - rivalry * np.logaddexp.reduce(values, axis=1, keepdims=True, initial=0)
 
     def between(self, start_s: float, end_s: float) -> "Timeline":
         """The entries with start <= stamp < end."""
