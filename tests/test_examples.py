@@ -134,6 +134,17 @@ def test_nothing_held_out_is_seen_in_any_role(demo, tmp_path):
     assert {clip.path for clip in material.validation.clips} == set(demo.recordings["path"][~trained])
 
 
+def test_one_inherited_recording_takes_its_recordist_out_of_validation(demo):
+    def validated(**options):
+        clips = gather(demo, kitlib.get_recipe("demo"), 0, **options).validation.clips
+        return demo.recordings[demo.recordings["path"].isin([clip.path for clip in clips])]
+
+    before = validated()
+    own = before[before["author"] == before["author"].mode()[0]]
+    after = validated(ancestor_saw=frozenset(own["id"][:1]))
+    assert len(own) > 1 and set(after["id"]) == set(before["id"]) - set(own["id"])
+
+
 def test_targets_balance_and_geography(demo):
     recordings = demo.recordings[9:].assign(latitude=0.0, longitude=0.0)  # one frog is left
     recordings["secondary_labels"] = [("lowowl",), *[()] * (len(recordings) - 1)]

@@ -270,6 +270,12 @@ def test_a_runs_weights_file_brings_what_it_saw(demo, whole, tmp_path):
     assert run.seen > whole.seen
 
 
+def test_a_checkpoint_cannot_pass_for_outside_weights(demo, tmp_path):
+    stopped = kitlib.train(demo, RECIPE, tmp_path / "stopped", max_minutes=0.001)
+    with pytest.raises(KitError, match="checkpoint.safetensors only resumes its own run"):
+        kitlib.train(demo, RECIPE, tmp_path / "run", fold=1, weights=stopped.folder / "checkpoint.safetensors")
+
+
 def test_a_run_sized_by_time_is_not_finished_by_having_none(demo, tmp_path):
     run = kitlib.train(demo, RECIPE.replace(steps=0), tmp_path / "run", max_minutes=0.001)
     assert (run.info["state"], run.info["steps"]) == ("stopped", 1)

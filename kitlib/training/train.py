@@ -106,11 +106,7 @@ def train(
     minutes = by_default if max_minutes is None else checked("max_minutes", max_minutes, Positive)
     for data_dir in filter(None, [competition.folder, noise_dir]):
         refuse_inside(folder, data_dir)
-    start = Path(weights).expanduser() if weights else None
-    if start and not start.exists():
-        raise KitError(f"The weights {start} do not exist.")
-    if start and start.name == "model.safetensors" and start.with_name("run.json").exists():
-        start = start.parent  # as a run, so that what it has heard is inherited
+    start = _starting_point(Path(weights).expanduser()) if weights else None
     ancestor = Run.open(start) if start and start.is_dir() else None
 
     inherited = ancestor.seen if ancestor else frozenset[str]()
@@ -133,6 +129,18 @@ def train(
 
     job = _Job(folder, recipe, material, info, start, started + 60 * minutes, predictor, loss, augmentation)
     return run_replicas(functools.partial(_train_replica, job, resume_from), processes)
+
+
+def _starting_point(weights: Path) -> Path:
+    """A run's folder, or an outside checkpoint. A run is always taken whole, so that what it has heard is inherited."""
+    if not weights.exists():
+        raise KitError(f"The weights {weights} do not exist.")
+    in_a_run = (weights.parent / "run.json").exists()
+    if in_a_run and weights.name == CHECKPOINT:
+        raise KitError(
+            f"{weights} only resumes its own run. Let that run export itself, and give `weights` its folder."
+        )
+    return weights.parent if in_a_run and weights.name == "model.safetensors" else weights
 
 
 def _claim_folder(job: _Job, resume_from: Sequence[StrPath]) -> None:
