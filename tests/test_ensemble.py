@@ -15,7 +15,7 @@ from kitlib.ensemble.heldout import hold_out
 from kitlib.ensemble.pseudo import PseudoLabels, pseudo_label, sharpen
 from kitlib.ensemble.search import headline, remove_at_random, search
 from kitlib.ensemble.timelines import stored_timelines
-from kitlib.ensemble.tuning import Plan, fit
+from kitlib.ensemble.tuning import Plan, fit, score_by_halves, steps_to_try
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, pack
 from kitlib.inference.network import Network
@@ -70,9 +70,31 @@ def test_the_starting_rule_gives_way_to_evidence_and_to_the_user():
             timeline.logits[-2:] = 9  # a false alarm, so that the file's maximum misleads
     assert search(held).rule.file_max == 0
     assert search(held, rule={"file_max": 1}).rule.file_max == 1
-    own_recordings = simulated([("a", 1, 9)])
-    own_recordings.competition.takes_submissions = False
-    assert search(own_recordings).rule.file_max == 0
+
+
+def test_without_a_submission_the_headline_is_what_predict_gives():
+    held = simulated([("a", 1, 2)])
+    held.competition.takes_submissions = False
+    for ((timeline, _),) in held.candidates[0].timelines[::3]:
+        timeline.logits[:] += 4  # the floor would mend this, but `predict` has none
+    blend = search(held)
+    predicted = blend.probabilities([held.scores(0, blend.rule)])
+    assert blend.report["score"] == pytest.approx(score_by_halves(held, predicted))
+
+
+def test_the_search_leaves_softmax_runs_something_to_detect():
+    held, rng = simulated([("a", 1, 2)], n_classes=20), np.random.default_rng(0)
+    for file in held.candidates[0].timelines:
+        timeline, classes = file[0]
+        timeline.logits[:] += rng.normal(8, 3, (12, 1)).repeat(2, axis=0)  # a rivalry of 1 would undo this best
+        file[0] = dataclasses.replace(timeline, softmax=True), classes
+    blend = search(held)
+    assert blend.probabilities([held.scores(0, blend.rule)]).max() > 0.9
+
+
+def test_focal_recordings_judge_no_step_across_windows():
+    held = dataclasses.replace(simulated([("a", 1, 2)]), kind="focal recordings")
+    assert steps_to_try(held) == [{"pooling": "max"}, {"file_floor": 0.5}, {"combine": "rank"}]
 
 
 def test_the_floor_mends_files_with_a_lifted_background():

@@ -61,6 +61,7 @@ def search(
     budget = max(PLANNED_SHARE * limit, costs.min())
 
     def make_plan(part: HeldOut) -> Plan:
+        # Without the scaling of files, which would make each of the many trials three times as slow.
         start, everyone = Rule().replace(**fixed | {"combine": "logit"}), range(len(costs))
         pool = remove_at_random(part, start, trials) if method == "removal" else everyone
         pool = pool if costs[list(pool)].min() <= budget else everyone

@@ -13,6 +13,7 @@ from kitlib.inference.windows import ABSENT, Rule, Scores, Stage, answer, averag
 PAPER_THRESHOLDS = (-1.5, 0.0)  # probabilities of 0.18 and 0.5
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
+_ACROSS_WINDOWS = {"overlap", "smoothing", "file_max"}  # a focal recording is scored as a single window
 
 
 class Plan(NamedTuple):
@@ -85,19 +86,26 @@ def fit(held: HeldOut, order: Sequence[int], rule: Rule, weights: Sequence[float
 
 
 def steps_to_try(held: HeldOut) -> list[dict]:
-    """Changes to a `Rule` that can matter for this metric."""
-    steps: list[dict] = [{"pooling": "max"}, {"overlap": True}, {"smoothing": 0.2}, {"smoothing": 0.4}]
-    if any(line.softmax for candidate in held.candidates for file in candidate.timelines for line, _ in file):
-        steps = [{"rivalry": 0.0}, {"rivalry": 1.0}, *steps]
+    """Changes to a `Rule` that these files can judge, and that would reach the user."""
+    softmax = any(line.softmax for candidate in held.candidates for file in candidate.timelines for line, _ in file)
+    # Not a rivalry of 1: it leaves no probability above 0.5, and so nothing to detect or to teach.
+    steps: list[dict] = [{"rivalry": 0.0}] if softmax else []
+    steps += [{"pooling": "max"}, {"overlap": True}, {"smoothing": 0.2}, {"smoothing": 0.4}]
     if METRICS[held.metric].decisions:
-        return [*steps, {"two_level": False}]
-    return [*steps, {"file_floor": 0.5}, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
+        steps += [{"two_level": False}]
+    elif _submits_ranks(held):
+        steps += [{"file_floor": 0.5}, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
+    return [step for step in steps if not (held.is_focal and step.keys() & _ACROSS_WINDOWS)]
+
+
+def _submits_ranks(held: HeldOut) -> bool:
+    return held.competition.takes_submissions and not METRICS[held.metric].decisions
 
 
 def starting_rule(held: HeldOut, fixed: dict) -> Rule:
     """What holds until the data says otherwise. A ranking metric compares files, so their scales matter there."""
-    ranked = held.competition.takes_submissions and not METRICS[held.metric].decisions
-    return Rule(file_floor=0.5 * ranked, file_max=0.5 * ranked).replace(**fixed)
+    strength = 0.5 * _submits_ranks(held)
+    return Rule(file_floor=strength, file_max=strength).replace(**fixed)
 
 
 def tune_rule(held: HeldOut, order: Sequence[int], weights: Sequence[float], fixed: dict) -> Rule:
