@@ -29,6 +29,17 @@ def test_quickstart_on_the_demo(tmp_path):
     assert pd.read_csv(tmp_path / "work/submission.csv").shape == (3, 9)
 
 
+def test_the_quickstarts_hour_buys_unlike_members_and_a_student_on_two_folds(demo, tmp_path):
+    options = {"data_dir": demo.folder, "recipe": "demo", "overrides": {"steps": 2, "batch_size": 2}, "max_minutes": 60}
+    shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, **options)
+    runs = find_runs(tmp_path / "work")
+    assert [run.name.removeprefix("quickstart-") for run in runs] == [
+        f"{name}-{fold}" for name in ("fine", "plain", "resnet", "student-of-6-steps") for fold in (0, 1)
+    ]
+    assert len({run.info["family"] for run in runs}) == 4
+    assert "on 6 held-out synthetic soundscapes" in shown  # no student has heard its fold's site
+
+
 def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_path):
     folders = {"data_dir": demo.folder, "work_dir": shutil.copytree(trained / "runs", tmp_path / "work/runs").parent}
     shown = run_notebook("notebooks/04_pseudo_label.ipynb", tmp_path, **folders, teachers=["first", "second"])
