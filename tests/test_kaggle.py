@@ -252,6 +252,11 @@ def test_each_run_of_a_sweep_names_its_pretrained_weights():
     assert [recipe.predictor for recipe in recipes] == ["tf_efficientnet_b0.ns_jft_in1k", "resnet18", "cnn14"]
 
 
+def test_the_quickstart_names_the_pretrained_weights_of_all_its_members():
+    recipes = recipes_to_start(defaults(read_notebook(ROOT / "notebooks/00_quickstart.ipynb")))
+    assert {recipe.predictor for recipe in recipes} == {"tf_efficientnet_b0.ns_jft_in1k", "resnet18.a1_in1k"}
+
+
 def test_the_command_keeps_types_and_gives_each_run_a_kernel(project):
     for fold in ("1", "all"):
         given = {"recipe": "demo", "name": "007", "fold": fold, "overrides": '{"margins": true}', "run_dirs": "me/old"}

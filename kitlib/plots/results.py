@@ -26,7 +26,7 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
     aucs.set(title="Macro AUC, held-out focal recordings", xlabel="step")
     rates.set(title="Learning rate", xlabel="step")
     if aucs.lines:
-        rates.legend(fontsize=7)
+        figure.legend(loc="outside lower center", ncols=4, fontsize=8)
     else:
         figure.suptitle("Stopped before the first validation")
     return figure
