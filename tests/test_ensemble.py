@@ -70,6 +70,9 @@ def test_the_starting_rule_gives_way_to_evidence_and_to_the_user():
             timeline.logits[-2:] = 9  # a false alarm, so that the file's maximum misleads
     assert search(held).rule.file_max == 0
     assert search(held, rule={"file_max": 1}).rule.file_max == 1
+    own_recordings = simulated([("a", 1, 9)])
+    own_recordings.competition.takes_submissions = False
+    assert search(own_recordings).rule.file_max == 0
 
 
 def test_without_a_submission_the_headline_is_what_predict_gives():

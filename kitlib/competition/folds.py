@@ -49,6 +49,11 @@ def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
     return connected_components(links, directed=False)[1][ids]
 
 
+def unheard(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
+    """A mask of the `files` (`id`, `group`) of whose group no recording is among `seen`."""
+    return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
+
+
 def soundscape_groups(soundscapes: pd.DataFrame) -> pd.Series:
     """What is held out together: a site, or a site's day where fewer than three sites are labelled.
 

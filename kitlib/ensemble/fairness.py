@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.audio import duration
-from kitlib.competition.folds import recordist_groups, soundscape_groups
+from kitlib.competition.folds import recordist_groups, soundscape_groups, unheard
 from kitlib.competition.labels import unite_labels
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.timelines import CENTRAL_S
@@ -35,8 +35,8 @@ class Labelled(NamedTuple):
 
     def new_to(self, runs: Sequence[Run]) -> np.ndarray:
         """A mask of the labelled files that one of these runs may be scored on."""
-        unheard = [_unheard(self.files, run.seen) for run in runs if not run.is_refit]
-        return self.files["path"].isin(self.windows["path"]).to_numpy() & np.any(unheard, axis=0)
+        new = [unheard(self.files, run.seen) for run in runs if not run.is_refit]
+        return self.files["path"].isin(self.windows["path"]).to_numpy() & np.any(new, axis=0)
 
     def count_windows(self, paths: Iterable[str]) -> np.ndarray:
         """How many windows each file has: as in a submission, or up to its last label if that is later."""
@@ -45,14 +45,10 @@ class Labelled(NamedTuple):
         return np.array([max(count, labelled[path]) for path, count in heard.items()], int)
 
 
-def _unheard(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
-    return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
-
-
 def unheard_groups(competition: Competition, seen: frozenset[str]) -> list[str]:
     """The labelled sites, or days of a site, of which no recording is among `seen`."""
     files = _grouped_soundscapes(competition)
-    return sorted(set(files["group"][_unheard(files, seen) & files["labelled"]]))
+    return sorted(set(files["group"][unheard(files, seen) & files["labelled"]]))
 
 
 def _grouped_soundscapes(competition: Competition) -> pd.DataFrame:

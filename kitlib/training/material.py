@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.competition import geography
-from kitlib.competition.folds import Fold, held_out_soundscapes, recording_folds, recordist_groups
+from kitlib.competition.folds import Fold, held_out_soundscapes, recording_folds, recordist_groups, unheard
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.pseudo import PseudoLabels
@@ -114,8 +114,7 @@ def gather(
 
     noise = noise_clips(noise_dir, recipe.excerpt_s) if noise_dir and recipe.noise_mix else []
     noise = [clip for clip in noise if source_id(clip.path) not in held_ids]
-    recordists = recordist_groups(recordings)
-    unseen = recordings[held & wanted & ~np.isin(recordists, recordists[recordings["id"].isin(inherited)])]
+    unseen = recordings[held & wanted & unheard(recordings.assign(group=recordist_groups(recordings)), inherited)]
     validation = unseen.sample(frac=1, random_state=0)[: recipe.validation_clips]
     return Material(
         classes,
