@@ -1,0 +1,63 @@
+"""What the first release stored opens, predicts what it did, resumes and blends. All of it is synthetic."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kitlib
+from kitlib.ensemble.heldout import hold_out
+from kitlib.ensemble.pseudo import PseudoLabels
+from kitlib.ensemble.search import search
+from kitlib.inference.blend import Blend
+from kitlib.inference.bundle import pack
+from kitlib.inference.run import Run, find_runs
+from kitlib.inference.submit import write_submission
+from kitlib.training.recipe import Recipe
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The competition, its work folder, and what that release computed from them."""
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    return kitlib.read_competition(tmp_path / "data"), tmp_path / "work", expected
+
+
+def test_the_bundle_and_the_blend_predict_what_they_did(stored):
+    competition, work, expected = stored
+    pack(Blend.load(work / "blend.json"), find_runs(work), work / "repacked")
+    for bundle in (work / "bundle", work / "repacked"):
+        predicted = kitlib.predict(bundle, competition.folder / "test_soundscapes")
+        np.testing.assert_allclose(predicted[competition.classes], expected["predict"], atol=1e-4)
+        submitted = write_submission(bundle, competition.folder, work / "submission.csv")
+        np.testing.assert_allclose(submitted[competition.classes], expected["submission"], atol=1e-4)
+
+
+def test_the_finished_run_is_skipped_and_the_stopped_one_resumes_and_blends(stored):
+    competition, work, _ = stored
+    finished, stopped = (Run.open(work / "runs" / name) for name in ("finished", "stopped"))
+    assert kitlib.train(competition, Recipe(**finished.info["recipe"]), finished.folder).info == finished.info
+    recipe = Recipe(**stopped.info["recipe"])
+    resumed = kitlib.train(competition, recipe, stopped.folder, pseudo_labels=work / "pseudo_labels")
+    assert (stopped.info["steps"], resumed.info["steps"], resumed.info["state"]) == (1, 4, "finished")
+    assert resumed.info["train_seconds"] > stopped.info["train_seconds"] and resumed.seen == stopped.seen
+    blend = search(hold_out(competition, find_runs(work), work), method="removal")
+    assert "finished" in [member.name for member in blend.members] and blend.report["score"] > 0.5
+
+
+def test_the_pseudo_labels_are_whole(stored):
+    competition, work, expected = stored
+    labels = PseudoLabels.load(work / "pseudo_labels", competition.classes)
+    np.testing.assert_array_equal(labels.targets, expected["pseudo_labels"])
+    assert labels.teachers == ["finished"] and labels.seen == Run.open(work / "runs/finished").seen
+    assert list(labels.windows["end"]) == [5, 10, 15] * 2
+
+
+def test_the_presence_model_predicts_what_it_did(stored):
+    competition, work, expected = stored
+    predicted = kitlib.PresenceModel.load(work / "presence").predict(competition.recordings["path"])
+    np.testing.assert_allclose(predicted, expected["presence"], atol=1e-5)
