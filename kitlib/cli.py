@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kitlib.errors import KitError
-from kitlib.kaggle.publish import publish
-from kitlib.kaggle.stage import stage
-from kitlib.notebooks import defaults, read_notebook
+from kitlib.base.errors import KitError
+from kitlib.files.notebooks import defaults, read_notebook
+from kitlib.kaggle.publishing import publish
+from kitlib.kaggle.staging import stage
 from kitlib.workspace import templates
 
 _TEMPLATES = ("notebooks/*.ipynb", "datasets/*/dataset-metadata.json", "submission/*.ipynb", "submission/*.json")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from kitlib import mounts
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.storage import StrPath, as_paths, refuse_inside
+from kitlib.files import mounts
+from kitlib.files.storage import StrPath, as_paths, plain_name, refuse_inside
 
 SESSION_MINUTES = 11.5 * 60  # Kaggle ends a session at 12 hours
 
@@ -47,6 +47,11 @@ def _data_folder(data_dir: StrPath, work: Path) -> Path:
     if not data_dir and mounts.attached():
         return mounts.only(mounts.competitions(), "competition", "Attach one, or set data_dir to its slug.")
     return input_path(data_dir) or make_demo(work / "demo-data")
+
+
+def run_folder(name: object, work: Path) -> Path:
+    """Where the run of this name belongs."""
+    return work / "runs" / plain_name(name, "run")
 
 
 def run_folders(run_dirs: StrPath | Sequence[StrPath], work: Path) -> list[Path]:

@@ -5,7 +5,7 @@ import pytest
 
 import kitlib
 from kitlib.competition.demo import make_demo
-from kitlib.ensemble.heldout import hold_out
+from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import search
 from kitlib.inference.bundle import pack
 
@@ -32,7 +32,7 @@ def trained(demo, tmp_path_factory):
         kitlib.train(demo, kitlib.get_recipe("demo", steps=80, **overrides), work / "runs" / name)
         for name, overrides in {"first": {}, "second": {"pooling": "attention", "hop": 800}}.items()
     ]
-    blend = search(hold_out(demo, runs, work))
+    blend = search(predict_oof(demo, runs, work))
     blend.save(work / "blend.json")
     pack(blend, runs, work / "bundle")
     return work

@@ -8,4 +8,4 @@ image="${KAGGLE_LIKE_ENV:-$PWD/work/kaggle-like}"
 [ -x "$image/bin/python" ] || "${PYTHON313:-python3.13}" -m venv "$image"
 "$image/bin/python" -m pip install --quiet torch==2.11.0 torchaudio==2.11.0 torchvision==0.26.0 timm==1.0.29 \
     numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 scipy==1.16.3 soundfile xgboost matplotlib tqdm papermill ipykernel
-KITLIB_KAGGLE_PYTHON="$(cd "$image" && pwd)/bin/python" .venv/bin/python -m pytest tests/test_kaggle_chain.py "$@"
+KITLIB_KAGGLE_PYTHON="$(cd "$image" && pwd)/bin/python" .venv/bin/python -m pytest tests/kaggle/test_kaggle_chain.py "$@"

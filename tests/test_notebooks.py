@@ -24,7 +24,7 @@ def test_notebooks_are_committed_clean(path):
 
 def test_quickstart_on_the_demo(tmp_path):
     shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, overrides={"steps": 40}, max_minutes=10)
-    assert "Held-out macro AUC 0.9" in shown or "Held-out macro AUC 1.0" in shown
+    assert "Out-of-fold macro AUC 0.9" in shown or "Out-of-fold macro AUC 1.0" in shown
     assert "held-out synthetic soundscapes" in shown
     assert pd.read_csv(tmp_path / "work/submission.csv").shape == (3, 9)
 
@@ -37,7 +37,7 @@ def test_the_quickstarts_hour_buys_unlike_members_and_a_student_on_two_folds(dem
         f"{name}-{fold}" for name in ("fine", "plain", "resnet", "student-of-6-steps") for fold in (0, 1)
     ]
     assert len({run.info["family"] for run in runs}) == 4
-    assert "on 6 held-out synthetic soundscapes" in shown  # no student has heard its fold's site
+    assert "on 6 held-out synthetic soundscapes" in shown  # no student has seen its fold's site
 
 
 def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_path):
@@ -56,7 +56,7 @@ def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_pat
     assert student.onnx_path.stat().st_mtime_ns == written
 
     shown = run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders, pair=["first", "student"])
-    assert "ensemble: removal, max pooling" in shown and "We cannot tell" in shown and "Held-out macro AUC" in shown
+    assert "ensemble: removal, max pooling" in shown and "We cannot tell" in shown and "Out-of-fold macro AUC" in shown
 
 
 def test_the_papers_four_networks_train_export_and_predict(demo, tmp_path):
@@ -80,7 +80,7 @@ def test_the_way_through_on_real_2021_audio(real_data, tmp_path):
     folders = {"data_dir": real_data / "mini-2021", "work_dir": tmp_path / "work"}
     options = {"recipe": "demo", "overrides": {"steps": 30}, "noise_dir": real_data / "noise", "fold": 2}  # two files
     run_notebook("notebooks/03_train.ipynb", tmp_path, **folders, **options)
-    assert "Held-out row-wise F1" in run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders)
+    assert "Out-of-fold row-wise F1" in run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders)
     run_notebook("notebooks/07_package.ipynb", tmp_path, **folders, bundle_dir=tmp_path / "bundle")
     shutil.copytree(real_data / "mini-2021/train_soundscapes", tmp_path / "test/test_soundscapes")
     shutil.copy(real_data / "mini-2021/sample_submission.csv", tmp_path / "test")

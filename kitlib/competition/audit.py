@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib import audio
+from kitlib.base.errors import AudioError
+from kitlib.base.parallel import in_threads
 from kitlib.competition.folds import ALWAYS_TRAIN, recording_folds
 from kitlib.competition.reader import Competition
-from kitlib.errors import AudioError
-from kitlib.parallel import in_threads
+from kitlib.files import audio
 
 SILENT_PEAK = 1e-4  # -80 dBFS
 CHECKS = (

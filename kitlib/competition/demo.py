@@ -7,8 +7,8 @@ import pandas as pd
 import soundfile
 from scipy import signal
 
-from kitlib.audio import RATE
-from kitlib.storage import StrPath, atomic_folder, write_manifest
+from kitlib.files.audio import RATE
+from kitlib.files.storage import StrPath, atomic_folder, write_manifest
 
 # code: name, taxon, pitch (Hz), glide (octaves per note), note length (s), notes per call
 SPECIES = {
@@ -76,10 +76,10 @@ def make_demo(folder: StrPath) -> Path:
             name = f"BC2026_Train_{number:04}_S{site + 1:02}_202601{number + 1:02}_{5 + number // SITES:02}0000.ogg"
             calls = []
             for start in range(0, SOUNDSCAPE_S, 5):
-                heard = list(rng.choice(classes, rng.choice([0, 1, 1, 2]), replace=False))
-                calls += [(species, start + rng.uniform(0.3, 3.2), rng.uniform(0.015, 0.12)) for species in heard]
+                present = list(rng.choice(classes, rng.choice([0, 1, 1, 2]), replace=False))
+                calls += [(species, start + rng.uniform(0.3, 3.2), rng.uniform(0.015, 0.12)) for species in present]
                 if number < 3 * SITES:
-                    labels.append((name, _clock(start), _clock(start + 5), ";".join(heard)))
+                    labels.append((name, _clock(start), _clock(start + 5), ";".join(present)))
             _write(scratch / "train_soundscapes" / name, _scene(SOUNDSCAPE_S, calls, 0.3 + 0.3 * site, rng))
         tables = {
             "train": (

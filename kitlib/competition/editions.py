@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from kitlib.base.errors import KitError, check_choice
+from kitlib.base.settings import Checked, Count, Positive, Whole
 from kitlib.competition.metrics import METRICS
-from kitlib.errors import KitError, check_choice
-from kitlib.settings import Checked, Count, Positive, Whole
-from kitlib.tables import read_table
+from kitlib.files.tables import read_table
 
 
 @dataclass(frozen=True)

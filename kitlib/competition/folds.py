@@ -40,6 +40,8 @@ def recording_folds(recordings: pd.DataFrame, n_folds: int) -> np.ndarray:
 
 def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
     """Number the sets of recordings that share a recordist or an id. An unnamed recordist joins nothing."""
+    if recordings.empty:
+        return np.zeros(0, int)
     ids = pd.factorize(recordings["id"], sort=True)[0]
     names = recordings["author"].str.lower()
     authors = pd.factorize(names.where(~names.isin(["", "unknown"])), sort=True)[0]
@@ -49,9 +51,14 @@ def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
     return connected_components(links, directed=False)[1][ids]
 
 
-def unheard(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
+def unseen(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
     """A mask of the `files` (`id`, `group`) of whose group no recording is among `seen`."""
     return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
+
+
+def validation_sample(recordings: pd.DataFrame, most: int) -> pd.DataFrame:
+    """The held-out recordings that validate, in training and out of fold alike."""
+    return recordings.sample(frac=1, random_state=0)[:most]
 
 
 def soundscape_groups(soundscapes: pd.DataFrame) -> pd.Series:
@@ -63,6 +70,11 @@ def soundscape_groups(soundscapes: pd.DataFrame) -> pd.Series:
     if site[soundscapes["labelled"]].nunique() >= MIN_SITES:
         return site.where(site != "", soundscapes["id"])
     return (site + " " + day).where(day != "", soundscapes["id"])
+
+
+def unseen_groups(soundscapes: pd.DataFrame, seen: frozenset[str]) -> list[str]:
+    """The labelled sites, or days of a site, of which no recording is among `seen`."""
+    return sorted(set(soundscapes["group"][unseen(soundscapes, seen) & soundscapes["labelled"]]))
 
 
 def held_out_soundscapes(soundscapes: pd.DataFrame, fold: Fold, n_folds: int) -> np.ndarray:

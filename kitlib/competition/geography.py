@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from kitlib.errors import KitError
+from kitlib.base.errors import KitError
 
 EARTH_RADIUS_KM = 6371.0
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib import audio
+from kitlib.base.errors import listing
 from kitlib.competition.editions import Edition
-from kitlib.errors import listing
-from kitlib.storage import relative_name
-from kitlib.tables import read_table, refuse_cells, seconds
+from kitlib.files import audio
+from kitlib.files.storage import relative_name
+from kitlib.files.tables import read_table, refuse_cells, seconds
 
 _SOUNDSCAPE_NAME = re.compile(r"(?P<site>[^_]+)_(?P<day>\d{8})(?:_(?P<hour>\d\d)\d{4})?$")
 

@@ -7,12 +7,20 @@ from typing import Any
 
 import pandas as pd
 
-from kitlib import audio
+from kitlib.base.errors import KitError, listing
 from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
-from kitlib.competition.labels import class_spelling, describe_soundscapes, parse_labels, read_windows, soundscape_files
-from kitlib.errors import KitError, listing
-from kitlib.storage import StrPath, relative_name
-from kitlib.tables import numbers, read_table, refuse_cells
+from kitlib.competition.folds import recordist_groups, soundscape_groups
+from kitlib.competition.labels import (
+    class_spelling,
+    describe_soundscapes,
+    parse_labels,
+    read_windows,
+    soundscape_files,
+    unite_labels,
+)
+from kitlib.files import audio
+from kitlib.files.storage import StrPath, relative_name
+from kitlib.files.tables import numbers, read_table, refuse_cells
 
 _NAME_COLUMNS = ["common_name", "scientific_name", "class_name"]
 
@@ -27,9 +35,9 @@ class Competition:
     scored_classes : the classes that the metric looks at; all but in 2022.
     recordings : one row per focal recording: `filename` (below the audio folder), `path`, `id` (the file's stem),
         `primary_label`, `secondary_labels` (a tuple), `author`, `collection`, `latitude`, `longitude`, `rating`
-        (NaN where unrated).
+        (NaN where unrated), and `group`: those of a recordist, and copies, are held out together.
     taxonomy : indexed by class: `common_name`, `scientific_name`, `class_name` (the taxon, such as Aves).
-    soundscapes : `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`.
+    soundscapes : `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`, and `group`: a site, or its day.
     windows : the labelled windows: `file`, `start`, `end` (seconds), `labels` (a tuple, empty for no call).
     foreign_labels : the names in the tables that are outside the class list, each with where it stands.
     notes : what was odd in the tables, and what was done about it.
@@ -55,6 +63,22 @@ class Competition:
     def takes_submissions(self) -> bool:
         """False for a folder of one's own recordings, which has nothing to score."""
         return any((self.folder / name).exists() for name in ("sample_submission.csv", self.edition.test_dir))
+
+    def whole_windows(self) -> pd.DataFrame:
+        """The labels on the edition's grid: `path`, `start`, `end` (seconds), `labels`.
+
+        Rows that are a fraction of its window are united. A window that they only partly cover is unknown.
+        """
+        rows, window_s = self.windows.merge(self.soundscapes[["file", "path"]], on="file"), self.edition.window_s
+        length = rows["end"] - rows["start"]
+        if len(off_grid := rows[(window_s % length != 0) | (rows["start"] % length != 0)]):
+            file, start, end = off_grid.iloc[0][["file", "start", "end"]]
+            table = self.folder / self.edition.labels_table
+            raise KitError(f"{table}: {file} from {start:g} to {end:g} s is not one of the {window_s:g} s windows.")
+        rows = rows.assign(start=rows["start"] // window_s * window_s, length=length)
+        united = rows.groupby(["path", "start"], as_index=False).agg({"length": "sum", "labels": unite_labels})
+        windows = united[united["length"] >= window_s].reset_index(drop=True)
+        return windows.assign(end=windows["start"] + window_s)
 
     def __str__(self) -> str:
         layout = f"{self.edition.year} layout" if self.edition.year else "a folder per species"
@@ -92,6 +116,7 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
     windows = read_windows(folder, edition, classes, files, notes)
     foreign |= dict.fromkeys(sorted(set().union(*windows["labels"]) - {*classes, *foreign}), edition.labels_table)
     soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
+    recordings["group"], soundscapes["group"] = recordist_groups(recordings), soundscape_groups(soundscapes)
     scored = read_scored_classes(folder) or classes
     taxonomy = _taxonomy(taxa, classes, edition)
     return Competition(folder, edition, classes, scored, recordings, taxonomy, soundscapes, windows, foreign, notes)

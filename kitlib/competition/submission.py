@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kitlib.base.errors import KitError, listing
 from kitlib.competition.editions import Edition, read_sample, read_scored_classes, recognise
-from kitlib.errors import KitError, listing
 
 _VISIBLE_SAMPLE_ROWS = 3
 

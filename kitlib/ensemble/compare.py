@@ -2,45 +2,47 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from kitlib.base.errors import check_choice
 from kitlib.competition.metrics import METRICS, class_auc
 from kitlib.competition.reader import Competition
-from kitlib.ensemble.heldout import HeldOut, hold_out
+from kitlib.ensemble.oof import OutOfFold, predict_oof
 from kitlib.ensemble.search import remove_at_random
-from kitlib.ensemble.timelines import cpu_seconds
-from kitlib.ensemble.tuning import Plan, cross_fit, fit, halves, score_by_halves, starting_rule, steps_to_try
-from kitlib.errors import check_choice
+from kitlib.ensemble.tuning import cross_fit, fit, halves, score_by_halves, starting_rule, steps_to_try
+from kitlib.files.storage import StrPath
+from kitlib.inference.blend import Blend, Member
+from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.inference.run import Run
-from kitlib.inference.windows import Rule, Stage
-from kitlib.storage import StrPath
+from kitlib.inference.stored import cpu_seconds
 
-_PLAIN = Rule()
+_PLAIN = PostProcessing()
 _DRAWS = 500
 _FEWEST_FILES = 5  # a bootstrap over fewer understates the spread
 
 
-def _plan_for(order: Sequence[int], rule: Rule = _PLAIN) -> Callable[[HeldOut], Plan]:
-    return lambda part: fit(part, order, rule).plan
+def _blend_of(members: Sequence[Member], rule: PostProcessing = _PLAIN) -> Callable[[OutOfFold], Blend]:
+    return lambda part: fit(part, members, rule)[0]
 
 
-def _best_member(held: HeldOut) -> Plan:
-    singles = [fit(held, [index], _PLAIN) for index in range(len(held.candidates))]
-    return max(singles, key=lambda single: single.score).plan
+def _best_member(oof: OutOfFold) -> Blend:
+    return max((fit(oof, [member], _PLAIN) for member in oof.members), key=lambda single: single[1])[0]
 
 
-def _values(held: HeldOut, order: Sequence[int], rule: Rule = _PLAIN) -> np.ndarray:
+def _values(oof: OutOfFold, members: Sequence[Member], rule: PostProcessing = _PLAIN) -> np.ndarray:
     """An equal blend's answer. Only thresholds need tuning."""
-    make_plan = _plan_for(order, rule)
-    return cross_fit(held, make_plan) if METRICS[held.metric].decisions else make_plan(held).answer(held)
+    return (
+        cross_fit(oof, _blend_of(members, rule))
+        if oof.decides
+        else oof.answer(Blend.of(oof.competition, members, rule))
+    )
 
 
-def _sites(held: HeldOut) -> dict[str, np.ndarray]:
-    sites = held.files["site"].to_numpy()[held.file_of]
+def _sites(oof: OutOfFold) -> dict[str, np.ndarray]:
+    sites = oof.files["site"].to_numpy()[oof.file_of]
     return {site: sites == site for site in sorted(set(sites) - {""})}
 
 
@@ -52,64 +54,70 @@ def run_table(competition: Competition, runs: Sequence[Run], work_dir: StrPath) 
         row = {"AUC": np.nan} | {name: run.info.get(name) for name in ("fold", "seed", "state", "steps")}
         row |= {name: run.info["recipe"].get(name) for name in differing if name not in row}
         row["training min"] = run.info.get("train_seconds", np.nan) / 60
-        row["CPU s per file"] = cpu_seconds(run, Path(work_dir, "timelines")) * competition.edition.test_file_s / 60
-        held = hold_out(competition, [run], work_dir).judged_by("macro_auc")
-        if len(held.files):
-            values = _values(held, [0])
-            aucs = pd.Series(class_auc(held.truth, values[held.rows]), competition.classes)
-            row |= {"scored on": str(held), "AUC": aucs.mean(), "classes not judged": aucs.isna().sum()}
-            row |= {f"AUC {site}": held.score(values, rows) for site, rows in _sites(held).items()}
+        row["CPU s per file"] = cpu_seconds(run, work_dir) * competition.edition.test_file_s / 60
+        oof = predict_oof(competition, [run], work_dir).judged_by("macro_auc")
+        if len(oof.files):
+            values = _values(oof, oof.members)
+            aucs = pd.Series(class_auc(oof.truth, values[oof.rows]), competition.classes)
+            row |= {"scored on": str(oof), "AUC": aucs.mean(), "classes not judged": aucs.isna().sum()}
+            row |= {f"AUC {site}": oof.score(values, rows) for site, rows in _sites(oof).items()}
             row |= aucs.groupby(competition.taxonomy["class_name"]).mean().add_prefix("AUC ").to_dict()
         rows.append(row)
     return pd.DataFrame(rows, index=pd.Index([run.name for run in runs], name="run"))
 
 
-def step_table(held: HeldOut) -> pd.DataFrame:
-    """What each step after the networks gives alone, on the equal blend of all candidates, beside the best member."""
-    if not halves(held):
+def step_table(oof: OutOfFold) -> pd.DataFrame:
+    """What each post-processing step gives alone, on the equal blend of all members, beside the best member."""
+    if not halves(oof):
         return pd.DataFrame()
-    everyone, decides = range(len(held.candidates)), METRICS[held.metric].decisions
-    answers = {"all members": _values(held, everyone)}
-    for step in steps_to_try(held) + [{"combine": "vote"}] * decides:
-        answers["all members, {}={}".format(*next(iter(step.items())))] = _values(held, everyone, Rule(**step))
-    if (start := starting_rule(held, {})) != _PLAIN:
-        answers["all members, as the search starts"] = _values(held, everyone, start)
-    answers["best member"] = cross_fit(held, _best_member)
-    metrics = dict.fromkeys([held.metric, *["pooled_f1"] * decides])
+    everyone, decides = oof.members, oof.decides
+    answers = {"all members": _values(oof, everyone)}
+    for step in steps_to_try(oof) + [{"combine": "vote"}] * decides:
+        answers["all members, {}={}".format(*next(iter(step.items())))] = _values(oof, everyone, PostProcessing(**step))
+    if (start := starting_rule(oof, {})) != _PLAIN:
+        answers["all members, as the search starts"] = _values(oof, everyone, start)
+    answers["best member"] = cross_fit(oof, _best_member)
+    metrics = dict.fromkeys([oof.metric, *["pooled_f1"] * decides])
     return pd.DataFrame(
-        {METRICS[m].label: {name: score_by_halves(held, v, m) for name, v in answers.items()} for m in metrics}
+        {METRICS[m].label: {name: score_by_halves(oof, v, m) for name, v in answers.items()} for m in metrics}
     )
 
 
-def paper_table(held: HeldOut, focal: HeldOut, trials: int = 3) -> pd.DataFrame:
+def paper_table(oof: OutOfFold, focal: OutOfFold, trials: int = 3) -> pd.DataFrame:
     """Table 1 of Schlüter 2021: F-scores of members and ensembles, and who is in which ensemble.
 
-    `focal` is `hold_out(..., focal=True)` for the same runs, and is judged at a probability of 0.5.
+    `focal` is `predict_oof(..., focal=True)` for the same runs, and is judged at a probability of 0.5.
     """
-    held, focal, everyone = held.judged_by("pooled_f1"), focal.judged_by("pooled_f1"), range(len(held.candidates))
-    if not halves(held):
+    oof, focal, everyone = oof.judged_by("pooled_f1"), focal.judged_by("pooled_f1"), oof.members
+    if not halves(oof):
         return pd.DataFrame()
 
-    def removal(rule: Rule, part: HeldOut) -> Plan:
-        return fit(part, remove_at_random(part, rule, trials), rule).plan
+    def removal(rule: PostProcessing, part: OutOfFold) -> Blend:
+        return fit(part, remove_at_random(part, rule, trials), rule)[0]
 
-    ensembles = {"all": _plan_for(everyone)} | {
-        f"removal, {pooling} pooling": functools.partial(removal, Rule(pooling=pooling)) for pooling in ("own", "max")
+    ensembles = {"all": _blend_of(everyone)} | {
+        f"removal, {pooling} pooling": functools.partial(removal, PostProcessing(pooling=pooling))
+        for pooling in ("own", "max")
     }
-    plans = {held.candidates[index].member.name: _plan_for([index]) for index in everyone}
-    plans |= {f"ensemble: {name}": make_plan for name, make_plan in ensembles.items()}
-    chosen, rows = {name: make_plan(held).order for name, make_plan in plans.items()}, {}
-    for number, (name, make_plan) in enumerate(plans.items()):
-        values, at_half = cross_fit(held, make_plan), Plan(chosen[name], Stage([1.0] * len(chosen[name])), _PLAIN)
+    ways = {member.name: _blend_of([member]) for member in everyone}
+    ways |= {f"ensemble: {name}": make_blend for name, make_blend in ensembles.items()}
+    chosen, rows = {name: make_blend(oof).members for name, make_blend in ways.items()}, {}
+    for name, make_blend in ways.items():
+        values, at_half = (
+            cross_fit(oof, make_blend),
+            Blend.of(oof.competition, chosen[name], _PLAIN, Stage([1.0] * len(chosen[name]), 0.0)),
+        )
         row: dict[tuple[str, str], object] = {}
-        if held.is_focal:  # these very files chose the ensembles, so only the cross-fitted score is fair
-            row["pooled F", "focal"] = held.score(values)
+        if oof.is_focal:  # these very files chose the ensembles, so only the cross-fitted score is fair
+            row["pooled F", "focal"] = oof.score(values)
         else:
-            row["pooled F", "focal"] = focal.score(at_half.answer(focal)) if len(focal.files) else np.nan
-            row |= {("pooled F", site): held.score(values, windows) for site, windows in _sites(held).items()}
-            row["pooled F", "all sites"] = held.score(values)
-            row["row-wise F1", "all sites"] = held.score(values, metric="row_f1")
-        rows[name] = row | {("member of", title): "x" * (number in chosen[f"ensemble: {title}"]) for title in ensembles}
+            row["pooled F", "focal"] = focal.score(focal.answer(at_half)) if len(focal.files) else np.nan
+            row |= {("pooled F", site): oof.score(values, windows) for site, windows in _sites(oof).items()}
+            row["pooled F", "all sites"] = oof.score(values)
+            row["row-wise F1", "all sites"] = oof.score(values, metric="row_f1")
+        rows[name] = row | {
+            ("member of", title): "x" * (name in [m.name for m in chosen[f"ensemble: {title}"]]) for title in ensembles
+        }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
@@ -130,20 +138,20 @@ def compare(competition: Competition, runs: Sequence[Run], first: str, second: s
     by_name = {run.name: run for run in runs}
     for name in (first, second):
         check_choice("run", name, by_name)
-    return bootstrap(hold_out(competition, [by_name[first], by_name[second]], work_dir, join_folds=False))
+    return bootstrap(predict_oof(competition, [by_name[first], by_name[second]], work_dir, by_member=False))
 
 
-def bootstrap(held: HeldOut) -> Comparison:
-    """Compare the two candidates of `held`."""
-    if len(held.candidates) < 2 or len(held.files) < _FEWEST_FILES:
+def bootstrap(oof: OutOfFold) -> Comparison:
+    """Compare the two members of `oof`."""
+    if len(oof.members) < 2 or len(oof.files) < _FEWEST_FILES:
         return Comparison(np.nan, np.nan, np.nan, f"We cannot tell: fewer than {_FEWEST_FILES} files can score both.")
-    first, second, rng = _values(held, [0]), _values(held, [1]), np.random.default_rng(0)
-    by_file = [np.flatnonzero(held.file_of == file) for file in range(len(held.files))]
+    first, second, rng = _values(oof, oof.members[:1]), _values(oof, oof.members[1:]), np.random.default_rng(0)
+    by_file = [np.flatnonzero(oof.file_of == file) for file in range(len(oof.files))]
     draws = rng.choice(len(by_file), (_DRAWS, len(by_file)))
     samples = (np.concatenate([by_file[file] for file in draw]) for draw in draws)
-    low, high = np.nanpercentile([held.score(first, rows) - held.score(second, rows) for rows in samples], [2.5, 97.5])
-    winner = held.candidates[int(high < 0)].member.name
+    low, high = np.nanpercentile([oof.score(first, rows) - oof.score(second, rows) for rows in samples], [2.5, 97.5])
+    winner = oof.members[int(high < 0)].name
     verdict = f"{winner} is better" if low > 0 or high < 0 else "We cannot tell which is better"
     return Comparison(
-        held.score(first) - held.score(second), low, high, f"{verdict}, by {METRICS[held.metric].label} on {held}."
+        oof.score(first) - oof.score(second), low, high, f"{verdict}, by {METRICS[oof.metric].label} on {oof}."
     )

@@ -4,36 +4,71 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import pandas as pd
+from scipy.special import expit
 
+from kitlib.base.errors import KitError
 from kitlib.competition.editions import Edition
-from kitlib.errors import KitError
-from kitlib.inference.windows import Rule, Scores, Stage, answer
-from kitlib.storage import StrPath, read_document, write_document
+from kitlib.competition.reader import Competition
+from kitlib.files.storage import StrPath, read_document, write_document
+from kitlib.inference.postprocessing import PostProcessing, Scores, Stage, answer
 
 
-class Member(NamedTuple):
-    """Runs whose logits are averaged as one: a recipe's folds, or its refit."""
+@dataclass(frozen=True)
+class Member:
+    """Runs whose logits are averaged as one: a recipe's folds, or its refit.
+
+    Attributes
+    ----------
+    runs : those that are shipped, each by name with the digest of its network.
+    seconds : of one core, per minute of audio.
+    scored_by : the runs whose out-of-fold predictions stand for it, likewise.
+    """
 
     name: str
-    runs: dict[str, str]  # the SHA-256 of each run's network, by the run's name
-    seconds: float  # of one core, per minute of audio
+    runs: dict[str, str] = field(hash=False)
+    seconds: float = 0.0
+    scored_by: dict[str, str] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
 class Blend:
-    """`stages[k - 1]` blends the first k members: the deadline sheds members from the end."""
+    """`stages[k - 1]` blends the first k members: the deadline drops members from the end."""
 
     edition: Edition
     classes: list[str]
     scored_classes: list[str]
     members: list[Member]
     stages: list[Stage]
-    rule: Rule = Rule()
+    rule: PostProcessing = PostProcessing()
     site_species: dict[str, list[str]] = field(default_factory=dict)  # at these sites, all others are ruled out
     report: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, competition: Competition, members: Sequence[Member], rule: PostProcessing, stage: Stage | None = None
+    ) -> "Blend":
+        """Every prefix takes its weights and thresholds from `stage`: by default equal ones, and the paper's."""
+        stage = stage or Stage([1.0] * len(members))
+        stages = [stage._replace(weights=stage.weights[: count + 1]) for count in range(len(members))]
+        return cls(competition.edition, competition.classes, competition.scored_classes, list(members), stages, rule)
+
+    def __str__(self) -> str:
+        """The out-of-fold score in a sentence, with the search's notes."""
+        text = "No out-of-fold score: that takes a labelled file that no run has seen."
+        if self.report.get("score") is not None:
+            text = "Out-of-fold {metric} {score:.3f} on {scored_on}.".format(**self.report)
+        return "\n- ".join([text, *self.report.get("notes", [])])
+
+    def table(self) -> pd.DataFrame:
+        """A row per member, in order: its weight, and the time and thresholds of the blend that ends with it."""
+        table = pd.DataFrame({"weight": self.stages[-1].weights, "CPU minutes so far": self.report.get("minutes")})
+        if self.edition.wants_decisions:
+            table[["window threshold", "species threshold"]] = expit([stage[1:] for stage in self.stages])
+        return table.set_axis(pd.Index([member.name for member in self.members], name="member"))
 
     def answer(self, members: Sequence[Scores]) -> np.ndarray:
         """The submission's values, (windows, classes), from the scores of the first members."""
@@ -44,14 +79,13 @@ class Blend:
         return answer(members, self.rule.for_probabilities(), self.stages[len(members) - 1], decide=False)
 
     def to_json(self) -> dict[str, Any]:
-        named = {name: [part._asdict() for part in getattr(self, name)] for name in ("members", "stages")}
-        return dataclasses.asdict(self) | named
+        return dataclasses.asdict(self) | {"stages": [stage._asdict() for stage in self.stages]}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], source: StrPath) -> "Blend":
         try:
             members, stages = [Member(**m) for m in stored["members"]], [Stage(**s) for s in stored["stages"]]
-            edition, rule = Edition(**stored["edition"]), Rule(**stored["rule"])
+            edition, rule = Edition(**stored["edition"]), PostProcessing(**stored["rule"])
             return dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
         except (KeyError, TypeError) as error:
             raise KitError(f"{source} does not describe a blend: {error!r}") from error

@@ -5,28 +5,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import pandas as pd
 
+from kitlib.base.errors import KitError
 from kitlib.competition.labels import parse_soundscape_name
-from kitlib.errors import KitError
+from kitlib.files.storage import StrPath, atomic_folder, fingerprint, read_document, relative_name, write_manifest
 from kitlib.inference.blend import Blend
-from kitlib.inference.chunks import listen_to_file
-from kitlib.inference.network import Network, NetworkSpec, read_weights
-from kitlib.inference.probe import check_export
+from kitlib.inference.chunks import file_timelines
+from kitlib.inference.network import Network, NetworkSpec, check_export, read_weights
+from kitlib.inference.postprocessing import Scores, member_scores
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import count_windows
-from kitlib.inference.windows import Scores, member_scores
-from kitlib.storage import StrPath, atomic_folder, fingerprint, read_document, relative_name, write_manifest
-
-
-class Scored(NamedTuple):
-    """One file, by the first members of a blend."""
-
-    members: list[Scores]
-    duration_s: float
-    seconds: list[float]  # spent on each member; decoding and spectrograms count towards the first
 
 
 @dataclass(frozen=True)
@@ -74,17 +64,18 @@ class Scorer:
         self.blend = bundle.blend
         self.members = [[Network(path, spec, threads) for path, spec in member] for member in bundle.networks]
 
-    def __call__(self, path: StrPath, members: int | None = None) -> Scored:
-        """Score a file with the first `members`, or with all."""
+    def __call__(self, path: StrPath, members: int | None = None) -> list[Scores]:
+        """A file's scores by the first `members`, or by all. Decoding and spectrograms are a cost of the first."""
         began, chosen, window_s = time.perf_counter(), self.members[:members], self.blend.edition.window_s
         networks = [network for member in chosen for network in member]
-        heard = listen_to_file(networks, path, window_s / 2)
+        timelines = dict(zip(networks, file_timelines(networks, path, window_s / 2)))
+        duration_s = timelines[networks[0]].duration_s
         possible = self.blend.site_species.get(parse_soundscape_name(Path(path).name)[0])
-        layout = (count_windows(heard.duration_s, window_s), window_s, self.blend.rule, self.blend.classes, possible)
-        timelines, spent = dict(zip(networks, heard.timelines)), dict(zip(networks, heard.seconds))
-        scores = [member_scores([(timelines[n], n.spec.classes) for n in member], *layout) for member in chosen]
-        later = [sum(spent[network] for network in member) for member in chosen[1:]]
-        return Scored(scores, heard.duration_s, [time.perf_counter() - began - sum(later), *later])
+        layout = (count_windows(duration_s, window_s), window_s, self.blend.rule, self.blend.classes, possible)
+        scores = [member_scores([timelines[network] for network in member], *layout) for member in chosen]
+        later = [sum(timelines[network].cost_s for network in member) for member in chosen[1:]]
+        costs = [time.perf_counter() - began - sum(later), *later]
+        return [own._replace(duration_s=duration_s, cost_s=cost_s) for own, cost_s in zip(scores, costs)]
 
 
 def member_runs(blend: Blend, runs: Sequence[Run]) -> list[list[Run]]:

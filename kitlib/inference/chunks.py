@@ -1,32 +1,24 @@
 """Running networks over a recording of any length: decoded once, in chunks on a fixed grid."""
 
+import dataclasses
 import time
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import soxr
 
-from kitlib import audio
-from kitlib.errors import AudioError
-from kitlib.inference.features import Features
+from kitlib.base.errors import AudioError
+from kitlib.files import audio
+from kitlib.files.storage import StrPath
 from kitlib.inference.network import Network
 from kitlib.inference.timeline import Timeline
-from kitlib.storage import StrPath
-
-
-class Heard(NamedTuple):
-    """What some networks made of one recording."""
-
-    timelines: list[Timeline]
-    duration_s: float
-    seconds: list[float]  # spent in each network
+from kitlib.spectrogram import Spectrogram
 
 
 class _Frames:
     """The recent frames of one kind of features."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Spectrogram) -> None:
         self.features, self.first = features, 0
         self.values = np.zeros((max(1, features.bands), 0), np.float32)
         self._samples = np.zeros(0, np.float32)
@@ -51,7 +43,7 @@ class _Frames:
         self.values, self.first = self.values[:, dropped:], self.first + dropped
 
 
-class _Listener:
+class _Pass:
     """One network's way through a recording. Chunk k gives the logits stamped in [k, k + 1) * context_s."""
 
     def __init__(self, network: Network, frames: _Frames, cell_s: float | None) -> None:
@@ -89,35 +81,39 @@ class _Listener:
         return line.condensed(self.cell_s) if self.cell_s else line
 
 
-def listen(networks: Sequence[Network], blocks: Iterable[np.ndarray], cell_s: float | None = None) -> Heard:
+def compute_timelines(
+    networks: Sequence[Network], blocks: Iterable[np.ndarray], cell_s: float | None = None
+) -> list[Timeline]:
     """Each network's timeline for 32 kHz mono audio that arrives in `blocks` of any size.
 
     With `cell_s` the timelines are condensed as they grow, which keeps hours of audio in little memory.
     """
     frames = {features: _Frames(features) for features in {network.spec.features for network in networks}}
-    listeners = [_Listener(network, frames[network.spec.features], cell_s) for network in networks]
+    passes = [_Pass(network, frames[network.spec.features], cell_s) for network in networks]
 
     def push(block: np.ndarray, last: bool) -> None:
         for shared in frames.values():
             shared.push(block, last)
-            own = [listener for listener in listeners if listener.frames is shared]
-            for listener in own:
-                listener.advance(last)
-            shared.forget_before(min(listener.first_frame(shared.end) for listener in own))
+            own = [one for one in passes if one.frames is shared]
+            for one in own:
+                one.advance(last)
+            shared.forget_before(min(one.first_frame(shared.end) for one in own))
 
     samples = 0
     for block in blocks:
         samples += len(block)
         push(block, last=False)
     push(np.zeros(0, np.float32), last=True)
-    timelines = [listener.joined(listener.pieces) for listener in listeners]
-    return Heard(timelines, samples / audio.RATE, [listener.seconds for listener in listeners])
+    return [
+        dataclasses.replace(one.joined(one.pieces), duration_s=samples / audio.RATE, cost_s=one.seconds)
+        for one in passes
+    ]
 
 
-def listen_to_file(networks: Sequence[Network], path: StrPath, cell_s: float | None = None) -> Heard:
-    """`listen` for an audio file. Raises `AudioError` if it cannot be scored."""
-    heard = listen(networks, audio.stream(path), cell_s)
-    for network, timeline in zip(networks, heard.timelines):
+def file_timelines(networks: Sequence[Network], path: StrPath, cell_s: float | None = None) -> list[Timeline]:
+    """`compute_timelines` for an audio file. Raises `AudioError` if it cannot be scored."""
+    timelines = compute_timelines(networks, audio.stream(path), cell_s)
+    for network, timeline in zip(networks, timelines):
         if not np.isfinite(timeline.logits).all():
             raise AudioError(path, f"{network.path.name} gave scores that are not finite")
-    return heard
+    return timelines

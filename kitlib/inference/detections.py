@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.audio import RATE
-from kitlib.errors import KitError
-from kitlib.settings import Share, checked
-from kitlib.storage import StrPath, atomic_file
-from kitlib.tables import write_table
+from kitlib.base.errors import KitError
+from kitlib.base.settings import Share, checked
+from kitlib.files.audio import RATE
+from kitlib.files.storage import StrPath, atomic_file
+from kitlib.files.tables import write_table
 
 _PLACE = ["file", "start", "end"]
 

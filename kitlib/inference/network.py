@@ -5,27 +5,20 @@ import functools
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import onnxruntime
 from scipy.special import logit
 
-from kitlib.errors import KitError
-from kitlib.inference.features import Features
+from kitlib.base.errors import KitError
+from kitlib.files.storage import fingerprint
 from kitlib.inference.timeline import Timeline
+from kitlib.spectrogram import Geometry, Spectrogram
 
-
-class Geometry(NamedTuple):
-    """A predictor along time, in frames: logit i sees `receptive_field` frames from `i * stride - padding` on."""
-
-    receptive_field: int
-    stride: int
-    padding: int
-
-    @property
-    def shortest_input(self) -> int:
-        return max(self.receptive_field - 2 * self.padding, self.stride)
+EMBEDDING = "embedding"  # the name of that output in the kit's own networks
+_TOLERANCE = 0.02  # of an export, in logits; float32 rounding stays near 1e-4
 
 
 @dataclass(frozen=True)
@@ -34,7 +27,7 @@ class NetworkSpec:
 
     classes: list[str]
     sha256: str
-    features: Features
+    features: Spectrogram
     geometry: Geometry
     context_s: float  # the length of a chunk
     margin_s: float  # what a chunk sees on either side, and gives no logits for
@@ -46,12 +39,17 @@ class NetworkSpec:
     columns: list[int] | None = None
     probabilities: bool = False
 
+    @functools.cached_property
+    def digest(self) -> str:
+        """Differs whenever the timelines would."""
+        return fingerprint(self.to_json())
+
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"geometry": self.geometry._asdict()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "NetworkSpec":
-        features, geometry = Features(**stored["features"]), Geometry(**stored["geometry"])
+        features, geometry = Spectrogram(**stored["features"]), Geometry(**stored["geometry"])
         return dataclasses.replace(cls(**stored), features=features, geometry=geometry)
 
 
@@ -89,6 +87,7 @@ class Network:
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise KitError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {error}") from error
         self._inputs = [entry.name for entry in self._session.get_inputs()]
+        self._outputs = [entry.name for entry in self._session.get_outputs() if entry.name != EMBEDDING]
         sharpness = np.array(spec.sharpness, np.float32)
         self._sharpness = np.where(sharpness < 0, np.float32(np.inf), sharpness)
 
@@ -103,7 +102,7 @@ class Network:
         times = self.spec.features.frame_time(first_frame + centres.clip(0, real - 1)).repeat(rows)
         logits = logits.T.reshape(-1, classes)
         weights = np.exp(attention[0].T.reshape(-1, classes)) if attention else np.ones((len(times), 1), np.float32)
-        return Timeline(times, logits, weights, logits, self._sharpness, self.spec.softmax)
+        return Timeline(times, logits, weights, logits, self._sharpness, self.spec.softmax, self.spec.classes)
 
     def _run_own(self, mel: np.ndarray) -> list[np.ndarray]:
         mel = np.ascontiguousarray(mel)
@@ -111,9 +110,23 @@ class Network:
         if "median" in self._inputs:  # ONNX has no fast median
             middle = (mel.shape[1] - 1) // 2
             feed["median"] = np.partition(mel, middle, axis=1)[None, :, middle : middle + 1].copy()
-        return [output[0] for output in self._session.run(None, feed)]
+        return [output[0] for output in self._session.run(self._outputs, feed)]
 
     def _run_outside(self, samples: np.ndarray) -> list[np.ndarray]:
         feed = {self._inputs[0]: np.ascontiguousarray(samples)}
         scores = self._session.run([self.spec.output], feed)[0][0, self.spec.columns].astype(np.float32)
         return [(logit(scores.clip(1e-7, 1 - 1e-7)) if self.spec.probabilities else scores)[:, None, None]]
+
+
+def check_export(network: Network, probe: Path) -> float:
+    """The largest difference from the logits that PyTorch gave for the probe's audio. Raises if it matters."""
+    try:
+        with np.load(probe) as stored:
+            samples, expected = stored["samples"], stored["logits"]
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
+        raise KitError(f"{probe} is missing or damaged, so the export cannot be checked: {error}") from error
+    logits = network(network.spec.features(samples)).logits
+    difference = float(np.abs(logits - expected).max()) if logits.shape == expected.shape else np.inf
+    if not difference <= _TOLERANCE:
+        raise KitError(f"{network.path} does not give PyTorch's logits: they differ by up to {difference:.3g}.")
+    return difference

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
-from kitlib.audio import is_audio
+from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.competition.labels import class_spelling
 from kitlib.competition.reader import Competition
-from kitlib.errors import KitError, check_choice, listing
-from kitlib.inference.features import Features
-from kitlib.inference.network import Geometry, Network, NetworkSpec
+from kitlib.files.audio import is_audio
+from kitlib.files.storage import StrPath, atomic_folder, file_digest, fingerprint, write_document, write_manifest
+from kitlib.files.tables import numbers, read_table, refuse_cells
+from kitlib.inference.network import Network, NetworkSpec
 from kitlib.inference.run import Run
-from kitlib.storage import StrPath, atomic_folder, file_digest, fingerprint, write_document, write_manifest
-from kitlib.tables import numbers, read_table, refuse_cells
+from kitlib.spectrogram import Geometry, Spectrogram
 
 
 def import_onnx(
@@ -42,7 +42,7 @@ def import_onnx(
     seen : the file names or stems of recordings that the model was trained on, so that they never validate it.
     """
     model, folder, samples = Path(model).expanduser(), Path(folder), round(rate * window_s)
-    classes, heard = competition.classes, _recording_ids(seen, competition)
+    classes, ids = competition.classes, _recording_ids(seen, competition)
     columns = class_map if isinstance(class_map, Mapping) else _read_class_map(class_map)
     spell = class_spelling(classes)
     columns = {spell(str(name)): index for name, index in columns.items()}
@@ -56,8 +56,8 @@ def import_onnx(
     output = output or (outputs[0] if len(outputs) == 1 else "")
     check_choice(f"output of {model.name}", output, outputs)
     spec = NetworkSpec(
-        classes=known, sha256=file_digest(model), features=Features(rate=rate), geometry=Geometry(samples, samples, 0),
-        context_s=window_s, margin_s=0.0, excerpt_s=window_s, sharpness=[1.0],
+        classes=known, sha256=file_digest(model), features=Spectrogram(rate=rate),
+        geometry=Geometry(samples, samples, 0), context_s=window_s, margin_s=0.0, excerpt_s=window_s, sharpness=[1.0],
         output=output, columns=[int(columns[name]) for name in known], probabilities=probabilities,
     )  # fmt: skip
     try:
@@ -72,7 +72,7 @@ def import_onnx(
         raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
     with atomic_folder(folder, "run") as scratch:
         shutil.copyfile(model, scratch / "model.onnx")
-        write_document(scratch / "seen.json", {"recordings": sorted(heard)})
+        write_document(scratch / "seen.json", {"recordings": sorted(ids)})
         story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
         names = {"identity": identity, "family": identity, "classes": list(classes)}
         write_manifest(scratch, "run", story | names | {"network": spec.to_json()})

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from kitlib.audio import find_audio
-from kitlib.errors import KitError, listing, listing_causes
+from kitlib.base.errors import KitError, listing, listing_causes
+from kitlib.base.parallel import for_each_file, threads_per_file
+from kitlib.files.audio import find_audio
+from kitlib.files.storage import StrPath
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.parallel import for_each_file, threads_per_file
-from kitlib.storage import StrPath
 
 
 def predict(bundle_dir: StrPath | Bundle, paths: StrPath | Iterable[StrPath]) -> pd.DataFrame:
@@ -27,9 +27,9 @@ def predict(bundle_dir: StrPath | Bundle, paths: StrPath | Iterable[StrPath]) ->
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
     rows, values, failures = list[tuple](), list[np.ndarray](), dict[str, str]()
     for file, scored in for_each_file(scorer, files, "Scoring", failures):
-        values.append(blend.probabilities(scored.members))
+        values.append(blend.probabilities(scored))
         starts = np.arange(len(values[-1])) * float(blend.edition.window_s)
-        ends = np.minimum(starts + blend.edition.window_s, scored.duration_s)
+        ends = np.minimum(starts + blend.edition.window_s, scored[0].duration_s)
         rows += zip([str(file)] * len(starts), starts, ends)
     if not rows:
         raise KitError(f"No file could be read: {listing_causes(failures)}")

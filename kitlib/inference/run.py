@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from kitlib.errors import KitError, listing
+from kitlib.base.errors import KitError, listing
+from kitlib.files.storage import StrPath, as_paths, read_document, recover
 from kitlib.inference.network import Network, NetworkSpec
-from kitlib.storage import StrPath, as_paths, read_document, recover
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class Run:
 
     @cached_property
     def seen(self) -> frozenset[str]:
-        """The ids of the recordings that this run, its ancestors or its teachers met, as examples or as noise."""
+        """The ids of the recordings that this run, its ancestors or its teachers saw, as examples or as noise."""
         return frozenset(read_document(self.folder / "seen.json")["recordings"])
 
     @property

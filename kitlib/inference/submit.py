@@ -12,16 +12,16 @@ import numpy as np
 import pandas as pd
 import soundfile
 
-from kitlib import audio
+from kitlib.base.errors import KitError, listing_causes
+from kitlib.base.parallel import threads_per_file, usable_cores
 from kitlib.competition.submission import Form
-from kitlib.errors import KitError, listing_causes
+from kitlib.files import audio
+from kitlib.files.storage import StrPath, atomic_file, refuse_inside
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.deadline import SAFETY, Tally, pace, score_in_time
-from kitlib.inference.windows import Scores
+from kitlib.inference.deadline import SAFETY, pace, score_in_time
+from kitlib.inference.postprocessing import Scores
 from kitlib.inference.workers import Workers
-from kitlib.parallel import threads_per_file, usable_cores
-from kitlib.storage import StrPath, atomic_file, refuse_inside
 
 # Of the limit: Kaggle's clock also runs while the kernel starts and the notebook is converted.
 RESERVE, RESERVE_AT_LEAST_S = 0.02, 3
@@ -38,7 +38,7 @@ def write_submission(
     """Score the test folder of `data_dir`, write `output`, and return its table.
 
     The limit is the edition's unless given, and counts from `started` (by `time.monotonic`) or from now.
-    An empty test folder gives a rehearsal, and a file with the sample's rows.
+    An empty test folder gives a dry run, and a file with the sample's rows.
     """
     started, folder, output = started or time.monotonic(), Path(data_dir).expanduser(), Path(output).expanduser()
     bundle = Bundle.open(bundle_dir)
@@ -50,7 +50,7 @@ def write_submission(
     deadline = started + limit_s - max(RESERVE * limit_s, RESERVE_AT_LEAST_S)
     files = audio.audio_in(folder / blend.edition.test_dir)
     if not files:
-        _rehearse(bundle, folder, deadline)
+        _dry_run(bundle, folder, deadline)
         return _save(form.table([], {}), output)
 
     began = time.monotonic()
@@ -58,26 +58,26 @@ def write_submission(
     saved = time.monotonic()
     deadline -= (saved - began) * (3 + len(blend.members))  # for blending and writing at the end
     with _workers(bundle, len(files)) as workers:
-        for tally in score_in_time(files, len(blend.members), workers, deadline):
+        for scored, failures in score_in_time(files, len(blend.members), workers, deadline):  # noqa: B007
             if saved + limit_s / _SAVES < time.monotonic() < deadline - limit_s / _SAVES / 2:
-                _save(form.table(files, answers(blend, tally)), output)
+                _save(form.table(files, answers(blend, scored)), output)
                 saved = time.monotonic()
-    if len(tally.failures) == len(files):
+    if len(failures) == len(files):
         output.unlink()
-        raise KitError(f"No test file could be read: {listing_causes(tally.failures)}")
-    table = _save(form.table(files, answers(blend, tally)), output)
-    _report(blend, tally, len(files), time.monotonic() - started)
-    if tally.scored and len(files) < blend.edition.test_files / 10:
-        print(_projection(blend, tally, deadline - began)[0])
+        raise KitError(f"No test file could be read: {listing_causes(failures)}")
+    table = _save(form.table(files, answers(blend, scored)), output)
+    _report(blend, scored, failures, len(files), time.monotonic() - started)
+    if scored and len(files) < blend.edition.test_files / 10:
+        print(_projection(blend, scored, len(files), deadline - began)[0])
     return table
 
 
-def answers(blend: Blend, tally: Tally) -> dict[Path, np.ndarray]:
+def answers(blend: Blend, scored: dict[Path, list[Scores]]) -> dict[Path, np.ndarray]:
     """Each scored file's values, from the members that all files have."""
-    if not tally.scored:
+    if not scored:
         return {}
-    members = [Scores.join([scored.members[m] for scored in tally.scored.values()]) for m in range(tally.members)]
-    return dict(zip(tally.scored, np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
+    members = [Scores.join(files) for files in zip(*scored.values())]
+    return dict(zip(scored, np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
 
 
 def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
@@ -92,48 +92,52 @@ def _save(table: pd.DataFrame, output: Path) -> pd.DataFrame:
     return table
 
 
-def _report(blend: Blend, tally: Tally, files: int, seconds: float) -> None:
-    members = f"{tally.members} of {len(blend.members)} members"
-    print(f"Scored {len(tally.scored)} of {files} files with {members} in {seconds:.0f} s.")
-    alarms = [f"{file.name}: {cause}. Its rows are filled in." for file, cause in tally.failures.items()]
-    if shed := [member.name for member in blend.members[tally.members :]]:
-        alarms.append(f"To end in time, these members were left out for all files: {', '.join(shed)}.")
-    if late := files - len(tally.scored) - len(tally.failures):
+def _report(
+    blend: Blend, scored: dict[Path, list[Scores]], failures: dict[Path, str], files: int, seconds: float
+) -> None:
+    kept = min(map(len, scored.values()), default=len(blend.members))
+    members = f"{kept} of {len(blend.members)} members"
+    print(f"Scored {len(scored)} of {files} files with {members} in {seconds:.0f} s.")
+    alarms = [f"{file.name}: {cause}. Its rows are filled in." for file, cause in failures.items()]
+    if dropped := [member.name for member in blend.members[kept:]]:
+        alarms.append(f"To end in time, these members were left out for all files: {', '.join(dropped)}.")
+    if late := files - len(scored) - len(failures):
         alarms.append(f"OUT OF TIME: {late} of {files} files were NOT SCORED. Their rows are filled in.")
     for alarm in alarms:
         print(f"WARNING: {alarm}", file=sys.stderr)
 
 
-def _rehearse(bundle: Bundle, folder: Path, deadline: float) -> None:
+def _dry_run(bundle: Bundle, folder: Path, deadline: float) -> None:
     """Run the real networks on training soundscapes, or on noise if there are none, and project the hidden run."""
     edition, available_s = bundle.blend.edition, deadline - time.monotonic()
     files: Sequence[Path] = audio.audio_in(folder / edition.soundscape_dir)[: 3 * usable_cores()]
-    print(f"The test folder is empty. Rehearsing on {f'{len(files)} training soundscapes' if files else 'noise'}.")
+    print(
+        f"The test folder is empty. This is a dry run on {f'{len(files)} training soundscapes' if files else 'noise'}."
+    )
     with tempfile.TemporaryDirectory() as scratch:
         if not files:
             files = [Path(scratch, f"noise-{core}.flac") for core in range(usable_cores())]
             for file in files:
                 soundfile.write(file, np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE), audio.RATE)
         with _workers(bundle, len(files)) as workers:
-            *_, tally = score_in_time(files, len(bundle.blend.members), workers, deadline)
-    if not tally.scored:
-        cause = listing_causes(tally.failures) if tally.failures else "the time limit ran out"
-        raise KitError(f"The rehearsal scored no file: {cause}.")
-    text, fitting = _projection(bundle.blend, tally, available_s)
+            *_, (scored, failures) = score_in_time(files, len(bundle.blend.members), workers, deadline)
+    if not scored:
+        cause = listing_causes(failures) if failures else "the time limit ran out"
+        raise KitError(f"The dry run scored no file: {cause}.")
+    text, fitting = _projection(bundle.blend, scored, len(files), available_s)
     if not fitting:
         raise KitError(f"{text} Not even the first member will fit: choose a lighter one.")
     print(text)
 
 
-def _projection(blend: Blend, tally: Tally, available_s: float) -> tuple[str, int]:
-    edition, results = blend.edition, list(tally.scored.values())
-    at_test_length = [r._replace(seconds=[s * edition.test_file_s / r.duration_s for s in r.seconds]) for r in results]
-    at_once = min(usable_cores(), len(results) + len(tally.failures))
-    seconds = pace(at_test_length, tally.members) * edition.test_files / at_once
+def _projection(blend: Blend, scored: dict[Path, list[Scores]], files: int, available_s: float) -> tuple[str, int]:
+    edition, members = blend.edition, min(map(len, scored.values()))
+    per_second = [[own._replace(cost_s=own.cost_s / own.duration_s) for own in file] for file in scored.values()]
+    seconds = pace(per_second, members) * edition.test_file_s * edition.test_files / min(usable_cores(), files)
     fitting = int((SAFETY * seconds <= available_s).sum())
     text = (
         f"Projected for the hidden set ({edition.test_files} files of {edition.test_file_s:g} s): "
-        f"{seconds[-1] / 60:.1f} min with {tally.members} members, against {available_s / 60:.1f} min available. "
+        f"{seconds[-1] / 60:.1f} min with {members} members, against {available_s / 60:.1f} min available. "
         f"{fitting} of {len(blend.members)} members will fit."
     )
     return text, fitting

@@ -31,6 +31,8 @@ class Timeline:
     peaks : (entries, classes), the highest logit behind each entry.
     sharpness : (1,) or (classes,)
     softmax : whether the classes competed in training, so that one call lifts the logits of them all.
+    classes : the names of the columns.
+    duration_s, cost_s : the length of the recording, and the time that the network took for it.
     """
 
     times: np.ndarray
@@ -39,6 +41,9 @@ class Timeline:
     peaks: np.ndarray
     sharpness: np.ndarray
     softmax: bool = False
+    classes: Sequence[str] = ()
+    duration_s: float = 0.0
+    cost_s: float = 0.0
 
     def pool(self, starts: np.ndarray, ends: np.ndarray) -> "Timeline":
         """One entry per window, from those with start <= stamp < end. An empty window takes the nearest stamp."""
@@ -61,7 +66,7 @@ class Timeline:
         else:
             total = reduce(np.logaddexp, self.sharpness * self.logits + np.log(self.weights))
             logits = (total - np.log(weights)) / self.sharpness
-        return Timeline(centres, logits, weights, peaks, self.sharpness, self.softmax)
+        return dataclasses.replace(self, times=centres, logits=logits, weights=weights, peaks=peaks)
 
     def scores(self, rivalry: float, peaks: bool = False) -> np.ndarray:
         """(entries, classes): the logits or the `peaks`, less the share `rivalry` of the normaliser of a softmax."""

@@ -9,11 +9,11 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from kitlib.errors import AudioError, KitError
-from kitlib.inference.bundle import Scored
+from kitlib.base.errors import AudioError, KitError
+from kitlib.inference.postprocessing import Scores
 
-MakeScorer = Callable[[], Callable[[Path, int], Scored]]
-Outcome = tuple[Path, Scored | str]  # the text is the cause of a failure
+MakeScorer = Callable[[], Callable[[Path, int], list[Scores]]]
+Outcome = tuple[Path, list[Scores] | str]  # the text is the cause of a failure
 
 
 def _serve(pipe: Connection, make_scorer: MakeScorer) -> None:

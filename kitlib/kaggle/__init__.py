@@ -1,1 +1,5 @@
 """To Kaggle and on it: datasets, kernels and publishing. Only `publish` sends anything."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

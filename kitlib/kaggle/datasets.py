@@ -15,10 +15,10 @@ from typing import NamedTuple
 import nbformat
 
 from kitlib import workspace
-from kitlib.errors import KitError, listing
+from kitlib.base.errors import KitError, listing
+from kitlib.files.notebooks import read_notebook
+from kitlib.files.storage import atomic_folder, file_digest, fingerprint, read_document, write_manifest
 from kitlib.inference.bundle import Bundle
-from kitlib.notebooks import read_notebook
-from kitlib.storage import atomic_folder, file_digest, fingerprint, read_document, write_manifest
 
 PYTHONS = ("3.12", "3.13")
 _PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
@@ -81,7 +81,10 @@ def runtime(project: Path, user: str) -> list[Dataset]:
 
 def packages() -> dict[str, str]:
     """What Kaggle's image may lack, in the versions that checked the exports here."""
-    versions = {name: importlib.metadata.version(name) for name in ("onnxruntime", "soxr", "safetensors")}
+    versions = {
+        name: importlib.metadata.version(name)
+        for name in ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock")
+    }
     # Only the export imports these two. A newer onnx would need a newer protobuf than an image may have.
     return versions | {"onnx": "1.18.0", "protobuf": "5.29.5"}
 
@@ -93,7 +96,7 @@ def _library(folder: Path, user: str) -> Dataset:
         with zipfile.ZipFile(
             Path(scratch, "kitlib.whl"), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
         ) as archive:
-            for path in sorted(package.rglob("*.py")):
+            for path in sorted([*package.rglob("*.py"), *package.rglob("*.pyi")]):
                 archive.write(path, path.relative_to(package.parent))
             for name in ("notebooks/03_train.ipynb", "submission/inference.ipynb"):  # for 08_sweep and 07_package
                 archive.writestr(

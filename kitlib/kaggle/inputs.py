@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kitlib.base.errors import KitError
 from kitlib.competition.reader import read_competition
-from kitlib.errors import KitError
+from kitlib.files.annotations import annotated_files
 from kitlib.kaggle.datasets import Dataset, by_content
-from kitlib.training.noise import noise_files
-from kitlib.training.recipe import Recipe, apply_variation, get_recipe
+from kitlib.recipes import Recipe, apply_variation, get_recipe
 
 _PATH_NAMES = re.compile(r".*_dirs?|weights|pseudo_labels|strong_labels|notebook|model|class_map")
 _REFERENCE = re.compile(r"([\w-]+/[\w-]+)(/.*)?", re.ASCII)
@@ -90,7 +90,7 @@ class Inputs:
 
 def _noise_files(folder: Path) -> dict[str, Path]:
     """The audio of a folder, and the tables of calls that are named after it."""
-    files, folder = noise_files(folder), folder.parent if folder.is_file() else folder
+    files, folder = annotated_files(folder), folder.parent if folder.is_file() else folder
     around = {parent for file in files for parent in file.resolve().parents}
     if inside := [parent for parent in around if (parent / "sample_submission.csv").exists()]:
         raise KitError(f"noise_dir holds audio of the competition in {inside[0]}, which must not be uploaded.")

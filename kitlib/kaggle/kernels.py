@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from kitlib import workspace
-from kitlib.errors import KitError
+from kitlib.base.errors import KitError
+from kitlib.files.notebooks import read_notebook
+from kitlib.files.storage import StrPath, atomic_file
 from kitlib.inference.bundle import Bundle
 from kitlib.kaggle import datasets
 from kitlib.kaggle.datasets import Dataset, check_slug
-from kitlib.notebooks import read_notebook
-from kitlib.storage import StrPath, atomic_file
 
 SOURCE_LIMIT = 1_000_000  # bytes
 INFERENCE = Path("submission", "inference.ipynb")

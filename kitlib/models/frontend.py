@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from kitlib.inference.features import Features, mel_filters
+from kitlib.spectrogram import Spectrogram, mel_filters
 
 
 class FrontEnd(nn.Module):
@@ -23,7 +23,7 @@ class FrontEnd(nn.Module):
 
     def __init__(
         self,
-        features: Features,
+        features: Spectrogram,
         compression: str = "power",
         a: float = 0.0,
         learn_a: bool = True,
@@ -45,7 +45,7 @@ class FrontEnd(nn.Module):
         return self.normalise(self.mel(waves))
 
     def mel(self, waves: Tensor) -> Tensor:
-        """Mel magnitudes (batch, bands, frames), as `Features` computes them for the exported network."""
+        """Mel magnitudes (batch, bands, frames), as `Spectrogram` computes them for the exported network."""
         spec, filters, batch = self.features, self.filters, len(waves)
         spectrum = torch.view_as_real(torch.fft.rfft(waves.unfold(1, spec.n_fft, spec.hop) * self.window)).square_()
         magnitudes = (spectrum[..., 0] + spectrum[..., 1]).sqrt_()  # several times faster than a complex abs()

@@ -6,8 +6,8 @@ import torch
 from timm.layers.grn import GlobalResponseNorm
 from torch import Tensor, nn
 
-from kitlib.errors import KitError
-from kitlib.inference.network import Geometry
+from kitlib.base.errors import KitError
+from kitlib.spectrogram import Geometry
 
 _WHOLE_INPUT_NORMS = (nn.GroupNorm, nn.InstanceNorm2d, GlobalResponseNorm)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kitlib.errors import KitError
-from kitlib.models.predictors import Predictor
-from kitlib.storage import file_digest
+from kitlib.base.errors import KitError
+from kitlib.files.storage import file_digest
+from kitlib.models.backbones import Predictor
 
 
 class Published(NamedTuple):

@@ -6,8 +6,8 @@ from IPython.display import display
 from matplotlib.figure import Figure
 from scipy.special import expit
 
-from kitlib import audio
 from kitlib.ensemble.review import Review
+from kitlib.files import audio
 from kitlib.plots.canvas import canvas, nothing, text
 from kitlib.plots.sound import draw_spectrogram, player
 
@@ -33,27 +33,25 @@ def class_scores(review: Review) -> Figure:
 
 def case_figure(review: Review, case: pd.Series) -> Figure:
     """One row of a review's cases: its spectrogram, over each member's timeline for the class."""
-    held, row, code = review.held, case.name, case["class"]
-    file, focal = held.file_of[row], held.is_focal
+    oof, row, code = review.oof, case.name, case["class"]
+    file, focal = oof.file_of[row], oof.is_focal
     start = case["start"] if focal else max(0, case["start"] - _CONTEXT_S)
-    samples = audio.read_excerpt(held.files["path"].iloc[file], start, case["end"] - start + _CONTEXT_S * (not focal))
+    samples = audio.read_excerpt(oof.files["path"].iloc[file], start, case["end"] - start + _CONTEXT_S * (not focal))
     figure, (above, below) = canvas(2, 1, (11, 3.8), sharex=True, height_ratios=[3, 2])
     draw_spectrogram(above, samples, start)
     title = f"{case['name']}: {case['probability']:.2f}. Labelled as: {case['labelled as']}\n{case['file']}"
     above.set_title(text(title), loc="left", fontsize=10, wrap=True)
 
-    offset, column = start * focal, held.competition.classes.index(code)
-    rows = np.flatnonzero(held.file_of == file)
-    starts = held.windows["start"].to_numpy()[rows] + offset
-    spans = [(first, held.window_s) for first in starts[held.truth[rows, column]]]
+    offset, column = start * focal, oof.competition.classes.index(code)
+    rows = np.flatnonzero(oof.file_of == file)
+    starts = oof.windows["start"].to_numpy()[rows] + offset
+    spans = [(first, oof.window_s) for first in starts[oof.truth[rows, column]]]
     below.broken_barh(spans, (-0.05, 1.1), color="0.85", label="in the label")
-    below.hlines(review.blended[held.rows[rows], column], starts, starts + held.window_s, "black", label="together")
-    for number, candidate in enumerate(held.candidates[index] for index in review.plan.order):
-        known = [(line, classes.index(code)) for line, classes in candidate.timelines[file] if code in classes]
-        for run, (line, index) in enumerate(known):
-            label = None if run else text(candidate.member.name)
-            heard = expit(line.scores(review.plan.rule.rivalry)[:, index])
-            below.plot(line.times + offset, heard, ".-", color=f"C{number}", label=label)
+    below.hlines(review.blended[oof.rows[rows], column], starts, starts + oof.window_s, "black", label="together")
+    for number, member in enumerate(review.blend.members):
+        for run, line in enumerate(line for line in oof.timelines[member][file] if code in line.classes):
+            values = expit(line.scores(review.blend.rule.rivalry)[:, line.classes.index(code)])
+            below.plot(line.times + offset, values, ".-", color=f"C{number}", label=None if run else text(member.name))
     for edge in (case["start"], case["end"]):
         above.axvline(edge, color="white", linestyle="--")
         below.axvline(edge, color="0.3", linestyle="--")
@@ -69,6 +67,6 @@ def show_cases(review: Review, cases: pd.DataFrame) -> None:
         return print("There are none.")
     display(cases.reset_index(drop=True).round(3))
     for row, case in cases.iterrows():
-        samples = audio.read_excerpt(review.held.windows["path"].iloc[row], case["start"], case["end"] - case["start"])
+        samples = audio.read_excerpt(review.oof.windows["path"].iloc[row], case["start"], case["end"] - case["start"])
         display(*[case_figure(review, case), player(samples)] if len(samples) else ["The audio ends before this."])
     return None

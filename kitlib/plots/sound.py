@@ -4,11 +4,11 @@ import numpy as np
 from IPython.display import Audio
 from matplotlib.axes import Axes
 
-from kitlib import audio
-from kitlib.inference.features import Features
+from kitlib.files import audio
+from kitlib.spectrogram import Spectrogram
 
 _RANGE_DB = 60
-_FEATURES = Features(n_fft=1024, hop=256, bands=128, fmin=100, fmax=audio.RATE / 2)
+_FEATURES = Spectrogram(n_fft=1024, hop=256, bands=128, fmin=100, fmax=audio.RATE / 2)
 
 
 def player(samples: np.ndarray) -> Audio:
@@ -16,7 +16,7 @@ def player(samples: np.ndarray) -> Audio:
     return Audio(samples * (0.7 / np.abs(samples).max(initial=1e-4)), rate=audio.RATE, normalize=False)
 
 
-def draw_bands(axes: Axes, values: np.ndarray, features: Features, start_s: float = 0, **options: float) -> None:
+def draw_bands(axes: Axes, values: np.ndarray, features: Spectrogram, start_s: float = 0, **options: float) -> None:
     """(bands, frames) as an image over seconds and kHz."""
     extent = (start_s, start_s + features.frame_time(values.shape[1]), -0.5, features.bands - 0.5)
     axes.imshow(values, origin="lower", aspect="auto", extent=extent, cmap="magma", **options)  # type: ignore[arg-type]

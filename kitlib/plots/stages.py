@@ -6,16 +6,16 @@ import torch
 from IPython.display import display
 from matplotlib.figure import Figure
 
-from kitlib import audio
+from kitlib.base.errors import KitError
 from kitlib.competition.reader import Competition
-from kitlib.errors import KitError
+from kitlib.files import audio
+from kitlib.files.storage import StrPath
+from kitlib.models.build import build_model
 from kitlib.models.frontend import FrontEnd
 from kitlib.plots.canvas import canvas, text
 from kitlib.plots.sound import draw_bands, draw_spectrogram, player
-from kitlib.storage import StrPath
+from kitlib.recipes import Recipe
 from kitlib.training import augment
-from kitlib.training.build import build_model
-from kitlib.training.recipe import Recipe
 
 CLIP_S = 5
 # The front end's augmentations, at strengths that are easy to see.
@@ -40,7 +40,9 @@ def example_clips(competition: Competition, files: pd.DataFrame, example: str = 
     if example and not wanted.any():
         raise KitError(f"The example {example!r} is not the class, file name or id of a readable recording.")
     silent = recordings["path"].isin(files["path"][files["problem"] == "silent file"])
-    ranked = recordings.assign(wanted=wanted, heard=~silent).sort_values(["wanted", "heard", "rating"], ascending=False)
+    ranked = recordings.assign(wanted=wanted, audible=~silent).sort_values(
+        ["wanted", "audible", "rating"], ascending=False
+    )
     chosen, names = ranked.drop_duplicates("primary_label")[:2], competition.taxonomy["common_name"]
     return {
         f"{names[row.primary_label]} ({', '.join(filter(None, [row.id, row.author]))})": loudest_clip(row.path)
@@ -53,7 +55,7 @@ def _panels(images: dict[str, torch.Tensor], recipe: Recipe, title: str, one_sca
     first = next(iter(images.values()))
     for axes, (name, image) in zip(panels.flat, images.items()):
         low, high = np.quantile(first if one_scale else image, [0.01, 0.999])
-        draw_bands(axes, image.numpy(), recipe.features, vmin=low, vmax=high)
+        draw_bands(axes, image.numpy(), recipe.spectrogram, vmin=low, vmax=high)
         axes.set(title=name, xlabel="seconds")
         axes.label_outer()
     figure.suptitle(text(title))
@@ -96,10 +98,11 @@ def spectral_augmentations(clip: np.ndarray, recipe: Recipe, title: str) -> Figu
     return _panels(images, recipe, title, one_scale=True)
 
 
-def show_mixes(clips: dict[str, np.ndarray], noise: np.ndarray | None = None) -> None:
-    """Display the first clip alone, mixed with the last, and in `noise` (white if None), each with a player."""
+def show_mixes(clips: dict[str, np.ndarray], noise_dir: StrPath | None = None) -> None:
+    """Display the first clip alone, mixed with the last, and in noise (white without a folder), each with a player."""
     torch.manual_seed(0)
     titles, waves = list(clips), augment.equal_level(torch.tensor(np.stack(list(clips.values()))))
+    noise = loudest_clip(audio.find_audio(noise_dir)[0]) if noise_dir else None
     background = torch.randn(waves.shape[1]) if noise is None else torch.tensor(noise)
     labels, background = torch.eye(len(waves)), augment.equal_level(background[None])
     mixes = {

@@ -1,10 +1,8 @@
 """From files to a table of clips and their features: cutting, noisy copies, threads and the cache."""
 
 import dataclasses
-import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,11 +10,11 @@ import numpy as np
 import pandas as pd
 from scipy import fft
 
-from kitlib import audio
-from kitlib.errors import KitError
-from kitlib.parallel import for_each_file
+from kitlib.base.parallel import for_each_file
+from kitlib.files import audio
+from kitlib.files.cache import Cache
+from kitlib.files.storage import StrPath, file_version
 from kitlib.presence.features import ClipFeatures
-from kitlib.storage import FORMAT, StrPath, file_version, fingerprint
 
 CLIP_S, SHORTEST_TAIL_S = 5, 2
 _COLUMNS = ["start", "end", "duration", "copy"]
@@ -45,33 +43,27 @@ class Extractor:
     def __call__(
         self,
         paths: Iterable[StrPath],
-        cache: StrPath | None = None,
+        work_dir: StrPath | None = None,
         starts: Mapping[str, list[float]] | None = None,
         failures: dict[str, str] | None = None,
     ) -> pd.DataFrame:
         """A row per clip and copy: `path`, `start`, `end`, the file's `duration` (seconds), `copy` and the features.
 
-        Copy 0 is the clip itself. `starts` limits each path to some of its clips. `cache` is an SQLite file.
+        Copy 0 is the clip itself. `starts` limits each path to some of its clips. `work_dir` keeps a cache.
         A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
-        wanted = {str(path): starts[str(path)] if starts else None for path in paths}
-        settings = dataclasses.astuple(self)
-        keys = {path: fingerprint([FORMAT, file_version(path), wanted[path], settings]) for path in wanted}
-        with _open_cache(cache) as store:
-            found = {
-                path: np.frombuffer(blob, np.float32).reshape(-1, len(_COLUMNS) + 24)
-                for path, key in keys.items()
-                for (blob,) in store.execute("SELECT rows FROM clips WHERE key = ?", [key])
-            }
-            todo = [path for path in wanted if path not in found]
-            for path, rows in for_each_file(lambda path: self._file(path, wanted[path]), todo, "Features", failures):
-                found[path] = rows
-                store.execute("INSERT OR REPLACE INTO clips VALUES (?, ?)", [keys[path], rows.tobytes()])
-        read, columns = [path for path in wanted if path in found], _COLUMNS + self.features.columns
-        values = np.vstack([np.empty((0, len(columns)), np.float32), *(found[path] for path in read)])
+        cache, columns = Cache(work_dir, "presence"), _COLUMNS + self.features.columns
+
+        def rows(path: str) -> np.ndarray:
+            wanted = starts[path] if starts else None
+            key = [file_version(path), wanted, dataclasses.astuple(self)]
+            return cache.get(key, lambda: {"rows": self._file(path, wanted)})["rows"]
+
+        found = dict(for_each_file(rows, dict.fromkeys(map(str, paths)), "Features", failures))
+        values = np.vstack([np.empty((0, len(columns)), np.float32), *found.values()])
         table = pd.DataFrame(values, columns=columns)
         table[_COLUMNS] = table[_COLUMNS].astype(float).round(3)
-        return table.assign(path=pd.Series([path for path in read for _ in found[path]], dtype=object))
+        return table.assign(path=pd.Series([path for path in found for _ in found[path]], dtype=object))
 
     def _file(self, path: str, starts: list[float] | None) -> np.ndarray:
         """One file's rows. Only a block of its audio is in memory at a time."""
@@ -100,17 +92,3 @@ class Extractor:
                 batch += [clip, *(noisy_copy(clip, rng) for _ in range(self.copies))]
                 times += [[start, start + len(clip) / self.features.rate, 0, copy] for copy in range(self.copies + 1)]
         return [time + row for time, row in zip(times, self.features(np.stack(batch)).tolist())] if batch else []
-
-
-@contextmanager
-def _open_cache(path: StrPath | None) -> Iterator[sqlite3.Connection]:
-    """Every file's rows are committed at once, so that an interrupted extraction goes on where it stopped."""
-    if path:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with closing(sqlite3.connect(path or ":memory:", isolation_level=None)) as store:
-            store.execute("PRAGMA synchronous = OFF")
-            store.execute("CREATE TABLE IF NOT EXISTS clips (key TEXT PRIMARY KEY, rows BLOB)")
-            yield store
-    except sqlite3.Error as error:
-        raise KitError(f"The feature cache {path} cannot be used: {error}. It is safe to delete.") from error

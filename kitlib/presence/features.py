@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Annotated
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, sparse
 
-from kitlib.errors import KitError
-from kitlib.inference.features import FRAMES_IN_CACHE
-from kitlib.settings import Checked
+from kitlib.base.errors import KitError
+from kitlib.base.settings import Checked
+from kitlib.spectrogram import Spectrogram, triangles
 
 N_FFT, HOP, N_MELS, N_MFCC, TOP_DB, CROSSING_THRESHOLD = 2048, 512, 128, 13, 80, 0.02
 _WINDOW = np.hanning(N_FFT + 1)[:-1].astype(np.float32)
@@ -53,27 +52,22 @@ class ClipFeatures(Checked):
 
 def _spectra(clips: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
     """Power summed over centred frames, (clips, bins), and mel power, (clips, mels, frames)."""
-    frames = sliding_window_view(np.pad(clips, [(0, 0), (N_FFT // 2, N_FFT // 2)]), N_FFT, axis=1)[:, ::HOP]
-    total, mel = np.zeros((len(clips), N_FFT // 2 + 1)), np.empty((len(clips), N_MELS, frames.shape[1]), np.float32)
-    for clip in range(len(clips)):
-        for first in range(0, frames.shape[1], FRAMES_IN_CACHE):
-            part = slice(first, first + FRAMES_IN_CACHE)
-            power = np.abs(fft.rfft((frames[clip, part] * _WINDOW).T, axis=0))  # (bins, frames)
-            power *= power
-            total[clip] += power.sum(axis=1)
-            mel[clip, :, part] = _mel_filters(rate) @ power
-    return total, mel
+    framing, totals, mels = Spectrogram(N_FFT, HOP, fmax=rate / 2, rate=rate), [], []
+    for clip in np.pad(clips, [(0, 0), (N_FFT // 2, N_FFT // 2)]):
+        powers = [np.square(block, out=block) for block in framing.stft(clip, _WINDOW)]
+        totals.append(sum(power.sum(axis=1) for power in powers))
+        mels.append(np.hstack([_mel_filters(rate) @ power for power in powers]))
+    return np.array(totals, float), np.array(mels)
 
 
 @functools.cache
 def _mel_filters(rate: int) -> sparse.csr_array:
-    """Slaney's unit-area mel triangles. torchaudio has them too, but this model is to run without importing torch."""
+    """librosa's filters: on Slaney's mel scale, and of unit area."""
     log_step = np.log(6.4) / 27  # the scale is linear up to 1 kHz, which is mel 15
     mels = np.linspace(0, 15 + np.log(rate / 2000) / log_step, N_MELS + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * log_step))
-    hertz, corners = fft.rfftfreq(N_FFT, 1 / rate), sliding_window_view(edges, 3)
-    triangles = [np.interp(hertz, corner, [0, 2 / np.ptp(corner), 0]) for corner in corners]
-    return sparse.csr_array(np.array(triangles, np.float32))
+    filters = triangles(edges, fft.rfftfreq(N_FFT, 1 / rate)) * 2 / (edges[2:] - edges[:-2])[:, None]
+    return sparse.csr_array(filters.astype(np.float32))
 
 
 def _crossing_rates(clips: np.ndarray, rate: int) -> np.ndarray:

@@ -5,24 +5,24 @@ from pathlib import Path
 import pandas as pd
 import soundfile
 
-from kitlib import audio
 from kitlib.competition.reader import Competition
+from kitlib.files import audio
+from kitlib.files.storage import StrPath, atomic_folder, refuse_inside, write_manifest
 from kitlib.presence.clips import CLIP_S, Extractor
 from kitlib.presence.model import PresenceModel
 from kitlib.presence.sources import maybe_birds
-from kitlib.storage import StrPath, atomic_folder, refuse_inside, write_manifest
 
 COLUMNS = ["file", "start", "end", "probability"]
 _BIRD_FREE_BELOW = 0.1
 
 
-def strong_labels(model: PresenceModel, competition: Competition, cache: StrPath | None = None) -> pd.DataFrame:
+def strong_labels(model: PresenceModel, competition: Competition, work_dir: StrPath | None = None) -> pd.DataFrame:
     """`file`, `start`, `end` (seconds) and `probability` for every clip of every bird recording.
 
     Other taxa get no rows: the model was taught that their calls are absence.
     """
     recordings = competition.recordings[competition.recordings["primary_label"].isin(maybe_birds(competition))]
-    clips = Extractor(model.features)(recordings["path"], cache)
+    clips = Extractor(model.features)(recordings["path"], work_dir)
     names = dict(zip(recordings["path"], recordings["filename"]))
     return clips.assign(file=clips["path"].map(names), probability=model.predict_clips(clips).round(4))[COLUMNS]
 

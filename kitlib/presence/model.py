@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import xgboost
 
-from kitlib.audio import find_audio
-from kitlib.errors import KitError, listing_causes
+from kitlib.base.errors import KitError, listing_causes
+from kitlib.files.audio import find_audio
+from kitlib.files.storage import StrPath, as_paths, atomic_folder, file_digest, read_document, recover, write_manifest
+from kitlib.files.tables import write_table
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import ClipFeatures
-from kitlib.storage import StrPath, as_paths, atomic_folder, file_digest, read_document, recover, write_manifest
-from kitlib.tables import write_table
 
 WHOLE_FILE_S = 15
 

@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
 from xgboost import XGBClassifier
 
-from kitlib.errors import KitError
+from kitlib.base.errors import KitError
+from kitlib.base.settings import Checked, Count, Positive, Share
 from kitlib.presence.features import ClipFeatures
-from kitlib.settings import Checked, Count, Positive, Share
 
 LEARNERS = {
     "random_forest": RandomForestClassifier,

@@ -9,12 +9,12 @@ import pandas as pd
 import soundfile
 from scipy import signal
 
-from kitlib import audio
+from kitlib.base.errors import KitError, listing
 from kitlib.competition.demo import SPECIES, call
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.errors import KitError, listing
-from kitlib.storage import StrPath, atomic_folder, refuse_inside, write_manifest
-from kitlib.tables import read_table, refuse_cells
+from kitlib.files import audio
+from kitlib.files.storage import StrPath, atomic_folder, refuse_inside, write_manifest
+from kitlib.files.tables import read_table, refuse_cells
 from kitlib.workspace import input_path
 
 _ANSWERS = {"true": "1", "yes": "1", "false": "0", "no": "0"}

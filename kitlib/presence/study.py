@@ -13,14 +13,14 @@ import numpy as np
 import pandas as pd
 from sklearn import metrics
 
+from kitlib.base.errors import KitError, check_choice, listing, listing_causes
+from kitlib.base.parallel import in_threads
 from kitlib.competition.reader import Competition
-from kitlib.errors import KitError, check_choice, listing, listing_causes
-from kitlib.parallel import in_threads
+from kitlib.files.storage import StrPath
 from kitlib.presence.clips import Extractor
 from kitlib.presence.model import PresenceModel
 from kitlib.presence.settings import LEARNERS, Settings
 from kitlib.presence.sources import weak_labels
-from kitlib.storage import StrPath
 
 ITERATES = ("first", "second", "third")
 HEADLINE, LEFT_OUT, CARD, CARD_CHECK = "held-out groups", "set left out", "card's protocol", "card's last check"
@@ -33,7 +33,7 @@ class Fit(NamedTuple):
 
 
 def gather_clips(
-    labelled: pd.DataFrame, competitions: Sequence[Competition], settings: Settings, cache: StrPath | None = None
+    labelled: pd.DataFrame, competitions: Sequence[Competition], settings: Settings, work_dir: StrPath | None = None
 ) -> pd.DataFrame:
     """A seeded sample of clips with their copies. `given` tells a labelled set's label from a recording's weak one."""
 
@@ -42,7 +42,7 @@ def gather_clips(
 
     features, noise, failures = settings.features, (settings.copies, settings.seed), dict[str, str]()
     chosen = capped(labelled)
-    clips = Extractor(features, LONGEST_LABELLED_S, *noise)(chosen["path"], cache, failures=failures)
+    clips = Extractor(features, LONGEST_LABELLED_S, *noise)(chosen["path"], work_dir, failures=failures)
     if lost := set(chosen["dataset"]) - set(chosen["dataset"][~chosen["path"].isin(list(failures))]):
         raise KitError(f"No clip of the set {listing(sorted(lost))} could be read: {listing_causes(failures)}")
     if too_long := sorted(set(clips["path"][clips["start"] > 0])):
@@ -50,9 +50,9 @@ def gather_clips(
     clips = clips.merge(labelled, on="path").assign(given=True, species="")
     if competitions:
         recordings = pd.concat(map(weak_labels, competitions)).drop_duplicates("path", ignore_index=True)
-        chosen = capped(Extractor(features)(capped(recordings)["path"], cache))
+        chosen = capped(Extractor(features)(capped(recordings)["path"], work_dir))
         starts = chosen.groupby("path", sort=False)["start"].agg(list).to_dict()
-        pool = Extractor(features, 0, *noise)(starts, cache, starts).merge(recordings, on="path")
+        pool = Extractor(features, 0, *noise)(starts, work_dir, starts).merge(recordings, on="path")
         clips = pd.concat([clips, pool.assign(given=False)], ignore_index=True) if starts else clips
     return clips
 

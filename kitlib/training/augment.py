@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kitlib.training.recipe import Recipe
+from kitlib.recipes import Recipe
 
 LEVEL = 0.05  # the RMS that `equal_levels` gives
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kitlib import audio
-from kitlib.errors import AudioError
+from kitlib.base.errors import AudioError
+from kitlib.files import audio
 
 # A small data set is decoded once and kept: five hours of mono are 2.3 GB. Larger ones are read excerpt by excerpt.
 KEEP_FILES, KEEP_HOURS = 2000, 5

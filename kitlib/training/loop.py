@@ -13,17 +13,17 @@ from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from kitlib.base.errors import KitError, listing
+from kitlib.base.parallel import usable_cores
 from kitlib.competition.metrics import macro_auc
-from kitlib.errors import KitError, listing
+from kitlib.models.fast_step import speed_up
 from kitlib.models.model import Model
-from kitlib.parallel import usable_cores
 from kitlib.training.augment import Batch, augment
+from kitlib.training.checkpoint import TrainingState, restore_checkpoint, save_checkpoint
 from kitlib.training.clock import Clock
-from kitlib.training.examples import Examples
-from kitlib.training.fast_step import speed_up
+from kitlib.training.distributed import World
+from kitlib.training.loader import Loader
 from kitlib.training.losses import Loss
-from kitlib.training.progress import Progress, restore_checkpoint, save_checkpoint
-from kitlib.training.replicas import Replica
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 CHECKPOINT_EVERY_S = 600
@@ -31,21 +31,21 @@ _PRETRAINED = ("predictor.body.", "frontend.band_norm.")
 
 
 class Trainer:
-    """One replica's model and optimiser. Resumes from `checkpoint` if that exists."""
+    """One process's model and optimiser. Resumes from `checkpoint` if that exists."""
 
     def __init__(
         self,
         model: Model,
-        examples: Examples,
+        loader: Loader,
         loss: Loss,
         extra: Augmentation | None,
         checkpoint: Path,
-        replica: Replica,
+        world: World,
     ) -> None:
-        self.examples, self.recipe, self.loss, self.extra = examples, examples.recipe, loss, extra
-        self.checkpoint, self.replica, self.on_gpu = checkpoint, replica, replica.device.type == "cuda"
+        self.loader, self.recipe, self.loss, self.extra = loader, loader.recipe, loss, extra
+        self.checkpoint, self.world, self.on_gpu = checkpoint, world, world.device.type == "cuda"
         self.readers = usable_cores() if self.on_gpu else 1  # threads; on a CPU, the cores are for the model
-        self.model = model.to(replica.device).train()
+        self.model = model.to(world.device).train()
         if not self.on_gpu:
             speed_up(model)
         self.check_wiring()
@@ -61,8 +61,8 @@ class Trainer:
         # The average takes in the norms' statistics too, so they need no second pass.
         self.average = ModelEmaV3(model, recipe.average_weights, use_warmup=True) if recipe.average_weights else None
         self.stored = (nn.ModuleList([model, *filter(None, [self.average])]), self.optimizer, self.scaler)
-        self.progress = restore_checkpoint(checkpoint, *self.stored) if checkpoint.exists() else Progress()
-        self.synced = nn.parallel.DistributedDataParallel(model) if replica.total > 1 else model
+        self.state = restore_checkpoint(checkpoint, *self.stored) if checkpoint.exists() else TrainingState()
+        self.synced = nn.parallel.DistributedDataParallel(model) if world.size > 1 else model
 
     @property
     def result(self) -> Model:
@@ -70,100 +70,98 @@ class Trainer:
         return self.average.module if self.average else self.model
 
     def batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        batch = batch.to(self.replica.device)
+        batch = batch.to(self.world.device)
         waves, targets = augment(batch, self.recipe)
         if self.extra:
             waves, targets = self.extra(waves, targets)
-        with torch.autocast(self.replica.device.type, torch.float16, enabled=self.on_gpu):
+        with torch.autocast(self.world.device.type, torch.float16, enabled=self.on_gpu):
             logits = model(waves)
         copies = len(logits) // len(waves)  # multi-sample dropout
         return (self.loss(logits, targets.repeat(copies, 1)) * batch.weights.repeat(copies)).mean()
 
     def step(self, batch: Batch) -> Tensor:
         """One update. Returns the loss."""
-        recipe, progress = self.recipe, self.progress
-        torch.manual_seed(
-            np.random.SeedSequence([self.examples.seed, progress.step, self.replica.rank]).generate_state(1)[0]
-        )
-        pretrained_rate = recipe.pretrained_rate * (progress.step >= recipe.freeze_steps)
+        recipe, state = self.recipe, self.state
+        torch.manual_seed(np.random.SeedSequence([self.loader.seed, state.step, self.world.rank]).generate_state(1)[0])
+        pretrained_rate = recipe.pretrained_rate * (state.step >= recipe.freeze_steps)
         for group in self.optimizer.param_groups:
-            group["lr"] = progress.learning_rate(recipe) * (pretrained_rate if group["pretrained"] else 1)
+            group["lr"] = state.learning_rate(recipe) * (pretrained_rate if group["pretrained"] else 1)
         loss = self.batch_loss(self.synced, batch)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        progress.step += 1
+        state.step += 1
         if self.average:
-            self.average.update(self.model, progress.step)
+            self.average.update(self.model, state.step)
         return loss.detach()
 
     def fit(self, deadline: float) -> None:
         """Train until the schedule ends, or up to `deadline` on the monotonic clock, and leave a checkpoint."""
-        recipe, progress, (rank, replicas, _) = self.recipe, self.progress, self.replica
-        validation_batches = len(self.examples.material.validation.clips) / recipe.batch_size * replicas
+        recipe, state, (rank, world_size, _) = self.recipe, self.state, self.world
+        validation_batches = len(self.loader.dataset.validation.clips) / recipe.batch_size * world_size
         clock = Clock(time.monotonic(), deadline, validation_batches)
-        saved, left_before = clock.began, 1 - progress.done
-        batches = self.examples.batches(progress.step, self.readers, rank, replicas)
-        bar = tqdm(total=1000, initial=int(1000 * progress.done), disable=rank > 0, mininterval=5, smoothing=0,
+        saved, left_before = clock.began, 1 - state.done
+        batches = self.loader.batches(state.step, self.readers, rank, world_size)
+        bar = tqdm(total=1000, initial=int(1000 * state.done), disable=rank > 0, mininterval=5, smoothing=0,
                    bar_format="{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}")  # fmt: skip
         with contextlib.closing(batches), bar:
             while True:
                 now = time.monotonic()
                 if not recipe.steps and clock.steps > 1:
-                    progress.done = max(progress.done, 1 - left_before * clock.share_left())
-                can_validate, progress.done = self.replica.agree((clock.can_validate(), progress.done))
-                if due := progress.validation_is_due(recipe):
+                    state.done = max(state.done, 1 - left_before * clock.share_left())
+                can_validate, state.done = self.world.broadcast((clock.can_validate(), state.done))
+                if due := state.validation_is_due(recipe):
                     if not can_validate:
                         break  # resuming starts with this validation
                     self.validate()
                     clock.validation_s = time.monotonic() - now
-                if progress.done >= 1 or not self.replica.agree(clock.can_step()):
+                if state.done >= 1 or not self.world.broadcast(clock.can_step()):
                     break
                 if rank == 0 and (due or now - saved > CHECKPOINT_EVERY_S):
-                    save_checkpoint(self.checkpoint, progress, *self.stored)
+                    save_checkpoint(self.checkpoint, state, *self.stored)
                     saved = now
                 loss = self._timed_step(batches, clock)
-                bar.set_postfix_str(f"step {progress.step}, loss {loss:.3f}", refresh=False)
-                bar.update(int(1000 * progress.done) - bar.n)
+                bar.set_postfix_str(f"step {state.step}, loss {loss:.3f}", refresh=False)
+                bar.update(int(1000 * state.done) - bar.n)
             if not recipe.steps and clock.steps > 1:
-                progress.done = 1.0  # its time is up, which is all that its schedule asks
-            bar.update(int(1000 * progress.done) - bar.n)
+                state.done = 1.0  # its time is up, which is all that its schedule asks
+            bar.update(int(1000 * state.done) - bar.n)
         if rank == 0:
-            save_checkpoint(self.checkpoint, progress, *self.stored)
+            save_checkpoint(self.checkpoint, state, *self.stored)
 
     def _timed_step(self, batches: Iterator[Batch], clock: Clock) -> float:
-        progress, asked = self.progress, time.monotonic()
+        state, asked = self.state, time.monotonic()
         batch = next(batches)
-        progress.waited += time.monotonic() - asked
-        loss = self.replica.mean(self.step(batch))
+        state.waited += time.monotonic() - asked
+        loss = self.world.mean(self.step(batch))
         if not math.isfinite(loss):
-            raise KitError(f"The loss became {loss} at step {progress.step}. Try a lower learning_rate.")
+            raise KitError(f"The loss became {loss} at step {state.step}. Try a lower learning_rate.")
         seconds = time.monotonic() - asked
         clock.count_step(seconds)
-        progress.seconds, progress.loss_sum = progress.seconds + seconds, progress.loss_sum + loss
+        state.seconds, state.loss_sum = state.seconds + seconds, state.loss_sum + loss
         if self.recipe.steps:
-            progress.done = progress.step / self.recipe.steps
+            state.done = state.step / self.recipe.steps
         return loss
 
     def validate(self) -> None:
         """Add a row to the history. Without held-out recordings the schedule watches the training loss."""
-        progress = self.progress
-        loss, auc = self.replica.agree(self._held_out_scores() if self.replica.rank == 0 else (None, None))
-        train_loss = self.replica.agree(progress.loss_sum / (progress.step - progress.validated_at))
-        progress.loss_sum = 0.0
-        progress.history.append(
-            {"step": progress.step, "learning_rate": progress.learning_rate(self.recipe), "train_loss": train_loss}
+        state = self.state
+        loss, auc = self.world.broadcast(self._held_out_scores() if self.world.rank == 0 else (None, None))
+        train_loss = self.world.broadcast(state.loss_sum / (state.step - state.validated_at))
+        state.loss_sum = 0.0
+        state.history.append(
+            {"step": state.step, "learning_rate": state.learning_rate(self.recipe), "train_loss": train_loss}
             | {"validation_loss": loss, "validation_auc": auc}
         )
-        progress.watch(train_loss if loss is None else loss, self.recipe)
+        state.watch(train_loss if loss is None else loss, self.recipe)
 
     @torch.no_grad()
     def _held_out_scores(self) -> tuple[float | None, float | None]:
         model, outputs = self.result.eval(), []
-        for batch in self.examples.validation_batches(self.readers):
-            batch = batch.to(self.replica.device)
-            with torch.autocast(self.replica.device.type, torch.float16, enabled=self.on_gpu):
+        for batch in self.loader.validation_batches(self.readers):
+            batch = batch.to(self.world.device)
+            with torch.autocast(self.world.device.type, torch.float16, enabled=self.on_gpu):
                 outputs.append((model(batch.waves), batch.targets))
         self.model.train()
         if not outputs:
@@ -174,13 +172,13 @@ class Trainer:
 
     def check_wiring(self) -> None:
         """Before time is spent: the loss is finite, and every weight that inference uses gets a gradient."""
-        batch, model = Batch(*(part[:2] for part in self.examples.batch(0))), copy.deepcopy(self.model)
+        batch, model = Batch(*(part[:2] for part in self.loader.batch(0))), copy.deepcopy(self.model)
         names, parameters = zip(*((name, p) for name, p in model.named_parameters() if p.requires_grad))
         used = set[int]()
         for module in model.modules():
             module.register_forward_hook(lambda module, *_: used.update(map(id, module.parameters(recurse=False))))
         with torch.no_grad():
-            model.eval()(batch.waves[:1].to(self.replica.device))
+            model.eval()(batch.waves[:1].to(self.world.device))
         at_inference = [id(parameter) in used for parameter in parameters]
         loss = self.batch_loss(model.train(), batch)
         if not loss.isfinite():

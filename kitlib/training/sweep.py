@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 import papermill
 
-from kitlib.errors import KitError, check_choice
+from kitlib.base.errors import KitError, check_choice
+from kitlib.files.notebooks import defaults, read_notebook
+from kitlib.files.storage import StrPath, plain_name
 from kitlib.inference.run import Run
-from kitlib.notebooks import defaults, read_notebook
-from kitlib.storage import StrPath, plain_name
-from kitlib.training.recipe import Recipe, apply_variation, get_recipe
+from kitlib.recipes import Recipe, apply_variation, get_recipe
 
 
 def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir: Path, **shared: Any) -> pd.DataFrame:

@@ -13,10 +13,10 @@ import pandas as pd
 
 import kitlib
 from kitlib.ensemble.compare import bootstrap, step_table
-from kitlib.ensemble.heldout import hold_out
-from kitlib.ensemble.pseudo import pseudo_label
-from kitlib.ensemble.tuning import cross_score, fit
-from kitlib.inference.windows import Rule
+from kitlib.ensemble.oof import predict_oof
+from kitlib.ensemble.tuning import cross_fit, fit, score_by_halves
+from kitlib.inference.postprocessing import PostProcessing
+from kitlib.training.pseudo_labels import pseudo_label
 
 CHANGES = {
     "base": {},
@@ -61,16 +61,18 @@ def main():
 
     rows = {}
     for (name, seed), run in runs.items():
-        held = hold_out(test, [run, runs["base", seed]], options.work, join_folds=False)
-        auc, change = fit(held.judged_by("macro_auc"), [0], Rule()).score, bootstrap(held)
+        oof = predict_oof(test, [run, runs["base", seed]], options.work, by_member=False)
+        auc, change = fit(oof.judged_by("macro_auc"), oof.members[:1], PostProcessing())[1], bootstrap(oof)
         rows[name, seed] = {"macro AUC": auc, "against base": change.difference, "low": change.low, "high": change.high}
         if whole.edition.wants_decisions:
-            rows[name, seed][held.metric] = cross_score(held, lambda part: fit(part, [0], Rule()).plan)
+            rows[name, seed][oof.metric] = score_by_halves(
+                oof, cross_fit(oof, lambda part: fit(part, part.members[:1], PostProcessing())[0])
+            )
     print(pd.DataFrame.from_dict(rows, orient="index").sort_index().round(3).to_string())
     for seed in options.seeds:
-        held = hold_out(test, [run for key, run in runs.items() if key[1] == seed], options.work)
-        for metric in dict.fromkeys([held.metric, "row_f1"]):
-            print(f"\nSeed {seed}, {held}\n{step_table(held.judged_by(metric)).round(3).to_string()}")
+        oof = predict_oof(test, [run for key, run in runs.items() if key[1] == seed], options.work)
+        for metric in dict.fromkeys([oof.metric, "row_f1"]):
+            print(f"\nSeed {seed}, {oof}\n{step_table(oof.judged_by(metric)).round(3).to_string()}")
 
 
 if __name__ == "__main__":

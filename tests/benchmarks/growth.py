@@ -13,7 +13,7 @@ from timing import medians, synthetic_audio
 import kitlib
 from kitlib.competition.demo import make_demo
 from kitlib.competition.folds import recording_folds
-from kitlib.ensemble.heldout import hold_out
+from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import search
 from kitlib.inference.bundle import pack
 
@@ -42,7 +42,7 @@ def in_a_new_process(statement):
 def audio_and_files(scratch):
     demo, bundle = kitlib.read_competition(make_demo(scratch / "demo")), str(scratch / "bundle")
     runs = [kitlib.train(demo, kitlib.get_recipe("demo", steps=5), scratch / "run")]
-    pack(search(hold_out(demo, runs, scratch)), runs, bundle)
+    pack(search(predict_oof(demo, runs, scratch)), runs, bundle)
     for minutes in (10, 60, 600):
         path = str(synthetic_audio(scratch / "long.wav", minutes))
         print(f"One file of {minutes} min:", in_a_new_process(f"kitlib.predict({bundle!r}, {path!r})"), flush=True)
@@ -76,9 +76,9 @@ def tables(scratch):
 
 
 def ensemble_search():
-    held = simulated([(str(number), 0.1 + number / 400, 0.3) for number in range(40)], files=834, n_classes=234)
+    oof = simulated([(str(number), 0.1 + number / 400, 0.3) for number in range(40)], files=834, n_classes=234)
     blends = []
-    seconds = medians({"search": lambda: blends.append(search(held))}, 1)["search"]
+    seconds = medians({"search": lambda: blends.append(search(oof))}, 1)["search"]
     print(f"Search over 40 members, 10,008 windows and 234 classes: {seconds:.0f} s, {len(blends[0].members)} chosen")
 
 

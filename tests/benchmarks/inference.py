@@ -21,15 +21,15 @@ import torchaudio
 from timing import medians, synthetic_audio
 from torch.utils.flop_counter import FlopCounterMode
 
-from kitlib.audio import RATE, audio_in
+from kitlib.base.parallel import for_each_file, usable_cores
 from kitlib.competition.editions import Edition
+from kitlib.export.to_onnx import export
+from kitlib.files.audio import RATE, audio_in
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.chunks import listen
-from kitlib.inference.windows import Rule, Stage
+from kitlib.inference.chunks import compute_timelines
+from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.models.geometry import measure_geometry
-from kitlib.parallel import for_each_file, usable_cores
-from kitlib.training.export import export
 
 CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
 
@@ -40,12 +40,14 @@ def kit(name, scratch, overlap=False, **overrides):
     model = kitlib.build_model(recipe, len(CLASSES), pretrained=False).eval()
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
     spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
-    blend = Blend(Edition(), CLASSES, CLASSES, [], [Stage([1.0])], Rule(overlap=overlap, two_level=name == "vanilla"))
+    blend = Blend(
+        Edition(), CLASSES, CLASSES, [], [Stage([1.0])], PostProcessing(overlap=overlap, two_level=name == "vanilla")
+    )
     return model, Scorer(Bundle(blend, [[(folder / "model.onnx", spec)]]))
 
 
 def score(scorer, files):
-    return [scorer.blend.answer(scored.members) for _, scored in for_each_file(scorer, files, "Scoring")]
+    return [scorer.blend.answer(scored) for _, scored in for_each_file(scorer, files, "Scoring")]
 
 
 class Peers:
@@ -107,7 +109,7 @@ def share_of_peak(scratch):
     print(f"One core multiplies matrices at {peak / 1e9:.0f} GFLOP/s. On one core, per audio minute:")
     for name in ("cpu", "b0", "gpu", "vanilla", "resnet", "cnn14", "resnet38"):
         model, scorer = kit(name, scratch)
-        spent = np.median([listen(scorer.members[0], [minute]).seconds[0] for _ in range(3)])
+        spent = np.median([compute_timelines(scorer.members[0], [minute])[0].cost_s for _ in range(3)])
         image = model.frontend(torch.tensor(minute)[None])[:, None].to("meta")
         with FlopCounterMode(display=False) as counter:
             model.predictor.to("meta")(image)

@@ -15,8 +15,8 @@ from joblib import Parallel, delayed
 from threadpoolctl import threadpool_limits
 from timing import medians
 
-from kitlib import audio
-from kitlib.parallel import usable_cores
+from kitlib.base.parallel import usable_cores
+from kitlib.files import audio
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import ClipFeatures
 

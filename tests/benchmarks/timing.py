@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from kitlib.audio import RATE
 from kitlib.competition.demo import SPECIES, call
+from kitlib.files.audio import RATE
 
 
 def medians(contestants, repeats=3):

@@ -9,14 +9,14 @@ import torch
 from timing import medians, synthetic_audio
 
 import kitlib
-from kitlib.audio import RATE, read_excerpt
 from kitlib.competition.demo import make_demo
+from kitlib.files.audio import RATE, read_excerpt
 from kitlib.training.clips import ClipReader
-from kitlib.training.examples import Examples
+from kitlib.training.dataset import build_dataset
+from kitlib.training.distributed import World
+from kitlib.training.loader import Loader
 from kitlib.training.loop import Trainer
 from kitlib.training.losses import softmax
-from kitlib.training.material import gather
-from kitlib.training.replicas import Replica
 
 STEPS = 8
 
@@ -38,13 +38,13 @@ def loader(scratch):
 def step(scratch):
     """Both get ready-made batches. The kit also augments them."""
     recipe = kitlib.get_recipe("cpu", pretrained=False)
-    material = gather(kitlib.read_competition(make_demo(scratch / "demo")), recipe, 0)
-    examples = Examples(material, recipe, 0, ClipReader(clip.path for clip in material.training_clips))
-    batches, alone = [examples.batch(number) for number in range(STEPS)], Replica(0, 1, torch.device("cpu"))
+    dataset = build_dataset(kitlib.read_competition(make_demo(scratch / "demo")), recipe, 0)
+    examples = Loader(dataset, recipe, 0, ClipReader(clip.path for clip in dataset.training_clips))
+    batches, alone = [examples.batch(number) for number in range(STEPS)], World(0, 1, torch.device("cpu"))
     trainer = Trainer(
-        kitlib.build_model(recipe, len(material.classes)), examples, softmax, None, scratch / "none", alone
+        kitlib.build_model(recipe, len(dataset.classes)), examples, softmax, None, scratch / "none", alone
     )
-    plain = kitlib.build_model(recipe, len(material.classes)).to(memory_format=torch.contiguous_format)
+    plain = kitlib.build_model(recipe, len(dataset.classes)).to(memory_format=torch.contiguous_format)
     optimizer = torch.optim.AdamW(plain.parameters())
 
     def plain_loop():

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import kitlib
-from kitlib.ensemble.heldout import hold_out
-from kitlib.ensemble.pseudo import PseudoLabels
+from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import search
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import pack
 from kitlib.inference.run import Run, find_runs
 from kitlib.inference.submit import write_submission
-from kitlib.training.recipe import Recipe
+from kitlib.recipes import Recipe
+from kitlib.training.pseudo_labels import PseudoLabels
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_the_finished_run_is_skipped_and_the_stopped_one_resumes_and_blends(stor
     resumed = kitlib.train(competition, recipe, stopped.folder, pseudo_labels=work / "pseudo_labels")
     assert (stopped.info["steps"], resumed.info["steps"], resumed.info["state"]) == (1, 4, "finished")
     assert resumed.info["train_seconds"] > stopped.info["train_seconds"] and resumed.seen == stopped.seen
-    blend = search(hold_out(competition, find_runs(work), work), method="removal")
+    blend = search(predict_oof(competition, find_runs(work), work), method="removal")
     assert "finished" in [member.name for member in blend.members] and blend.report["score"] > 0.5
 
 

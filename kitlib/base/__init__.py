@@ -1,0 +1,1 @@
+"""What every part uses: errors, checked settings, and parallel work."""

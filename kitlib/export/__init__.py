@@ -1,0 +1,1 @@
+"""From a trained model to ONNX, and the rewrites that make it fast on a CPU."""

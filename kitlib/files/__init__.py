@@ -1,0 +1,1 @@
+"""Reading and writing: audio, tables, annotations, stored results, Kaggle's mounts and notebooks."""

@@ -1,0 +1,55 @@
+"""Arrays that took long to compute, in one SQLite file. Each is stored at once, so that killed work goes on."""
+
+import sqlite3
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from kitlib.base.errors import KitError
+from kitlib.files import mounts
+from kitlib.files.storage import FORMAT, StrPath, fingerprint
+
+Arrays = dict[str, np.ndarray]
+
+
+class Cache:
+    """`work_dir/cache/<name>.sqlite`, for any number of threads and processes. Without a folder, nothing is kept."""
+
+    def __init__(self, work_dir: StrPath | None, name: str) -> None:
+        folder = Path(work_dir or "", "cache").expanduser()
+        if folder.absolute().is_relative_to(mounts.root()):  # Kaggle would keep it as output, or cannot write it
+            folder = Path(tempfile.gettempdir(), "kitlib-cache")
+        self.path, self._lock, self._store = folder / f"{name}.sqlite", threading.Lock(), None
+        if work_dir:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._store = sqlite3.connect(self.path, timeout=600, isolation_level=None, check_same_thread=False)
+        self._execute("PRAGMA synchronous = OFF")
+        self._execute("CREATE TABLE IF NOT EXISTS arrays (key TEXT PRIMARY KEY, content BLOB)")
+
+    def get(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
+        """What is stored under `key`, which is anything that JSON can hold, or else the result of `compute`."""
+        return self.get_many([key], lambda _: [compute()])[0]
+
+    def get_many(self, keys: Sequence[object], compute: Callable[[list[int]], Sequence[Arrays]]) -> list[Arrays]:
+        """`get` for results that share their work. `compute` is given the positions of the missing keys."""
+        digests = [fingerprint([FORMAT, key]) for key in keys]
+        rows = [self._execute("SELECT content FROM arrays WHERE key = ?", digest) for digest in digests]
+        found = {index: safetensors.numpy.load(row[0]) for index, row in enumerate(rows) if row}
+        missing = [index for index, row in enumerate(rows) if not row]
+        for index, arrays in zip(missing, compute(missing) if missing else []):
+            found[index] = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+            content = safetensors.numpy.save(found[index])
+            self._execute("INSERT OR REPLACE INTO arrays VALUES (?, ?)", digests[index], content)
+        return [found[index] for index in range(len(keys))]
+
+    def _execute(self, statement: str, *values: object) -> Any:
+        try:
+            with self._lock:
+                return self._store and self._store.execute(statement, values).fetchone()
+        except sqlite3.Error as error:
+            raise KitError(f"The cache {self.path} cannot be used: {error}. It is safe to delete.") from error

@@ -1,0 +1,205 @@
+"""Post-processing: from timelines to window scores, and from members' scores to one answer. Plain NumPy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from kitlib.base.settings import Amount, Checked, Share
+from kitlib.inference.timeline import Timeline
+
+ABSENT = -30.0  # the logit of a class that is ruled out
+_QUIET_ODDS = 0.05  # of all classes together, where none calls
+_FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
+SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
+
+
+@dataclass(frozen=True)
+class PostProcessing(Checked):
+    """The post-processing steps. A blend holds them as its `rule`.
+
+    Attributes
+    ----------
+    pooling : "own" is each member's pooling; "max" takes the highest logit in a window.
+    rivalry : for members trained with softmax, from the logits as they are (0) to their log-softmax (1).
+    overlap : average each window with the two that overlap it by half (TTA).
+    file_floor : where a file's median logit is too high for absent classes, this share of the excess is taken off.
+    smoothing : the share of a window's probability that comes from its two neighbours.
+    file_max : probabilities are scaled by the class's maximum in the file, to this power.
+    two_level : decisions need the class in the file's species set too.
+    combine : "logit" averages logits. For a submission also "rank" (scores) or "vote" (decisions).
+    """
+
+    noun = "post-processing step"
+
+    pooling: Literal["own", "max"] = "own"
+    rivalry: Share = 0.5
+    overlap: bool = False
+    file_floor: Share = 0.0
+    smoothing: Share = 0.0
+    file_max: Amount = 0.0
+    two_level: bool = True
+    combine: Literal["logit", "rank", "vote"] = "logit"
+
+    @property
+    def keeps_order(self) -> bool:
+        """Whether probabilities are in the order of their logits."""
+        return not (self.file_floor or self.smoothing or self.file_max)
+
+    def for_probabilities(self) -> "PostProcessing":
+        """Without the steps for a submission only: they improve the order, but leave no probabilities to threshold."""
+        return self.replace(file_floor=0, file_max=0, combine="logit")
+
+
+class Stage(NamedTuple):
+    """How to blend a number of members. The thresholds are logits."""
+
+    weights: list[float]
+    window_threshold: float = -1.5  # the paper's probability of 0.18
+    species_threshold: float = 0.0
+
+
+class Scores(NamedTuple):
+    """Logits of one member, or of a blend, for some files. NaN marks a class that it was not trained on."""
+
+    windows: np.ndarray  # (windows, classes)
+    species: np.ndarray  # (files, classes): the maximum over long windows, or without `two_level` over the short ones
+    counts: np.ndarray  # (files,): windows in each
+    duration_s: float = 0.0  # of a single file, as it was scored
+    cost_s: float = 0.0  # the time that this member took for that file
+
+    @staticmethod
+    def join(files: Sequence["Scores"]) -> "Scores":
+        windows, species, counts = map(np.concatenate, zip(*(scores[:3] for scores in files)))
+        return Scores(windows, species, counts)
+
+    def only(self, keep: np.ndarray) -> "Scores":
+        """The files where the mask `keep` holds."""
+        return Scores(self.windows[keep.repeat(self.counts)], self.species[keep], self.counts[keep])
+
+
+def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProcessing) -> Scores:
+    """A file's first `count` windows, in the timeline's own classes."""
+
+    def pooled(starts: np.ndarray) -> np.ndarray:
+        return timeline.pool(starts, starts + window_s).scores(rule.rivalry, peaks=rule.pooling == "max")
+
+    starts = np.arange(count) * window_s
+    windows = pooled(starts)
+    if rule.overlap and count > 1:
+        between = np.vstack([windows[:1], pooled(starts[1:] - window_s / 2), windows[-1:]])
+        windows = windows / 2 + (between[:-1] + between[1:]) / 4
+    if not rule.two_level:
+        return Scores(windows, windows.max(axis=0, keepdims=True), np.array([count]))
+    # Long windows overlap by half; the first is half as long, and the last ends with the file.
+    # They have no rivalry, or the loudest bird of half a minute would push the others out of the set.
+    length = SPECIES_WINDOWS * window_s
+    ends = np.r_[np.arange(length / 2, count * window_s, length / 2), count * window_s]
+    return Scores(windows, timeline.pool(ends - length, ends).logits.max(axis=0, keepdims=True), np.array([count]))
+
+
+def in_columns(scores: Scores, own: Sequence[str], classes: Sequence[str]) -> Scores:
+    """Scores for the classes `own`, laid out for `classes`."""
+    if own == classes:
+        return scores
+    position = {name: index for index, name in enumerate(own)}
+    columns = np.array([position.get(name, -1) for name in classes])
+    windows, species = (np.where(columns >= 0, part[:, columns], np.nan) for part in scores[:2])
+    return Scores(windows, species, scores.counts)
+
+
+def member_scores(
+    timelines: Sequence[Timeline],
+    count: int,
+    window_s: float,
+    rule: PostProcessing,
+    classes: list[str],
+    possible: list[str] | None = None,
+) -> Scores:
+    """A member's scores for one file, from the timeline of each of its runs.
+
+    If `possible` is given, all other classes are ruled out.
+    """
+    scores = average(
+        [in_columns(pool_windows(line, count, window_s, rule), line.classes, classes) for line in timelines]
+    )
+    if possible is None:
+        return scores
+    keep = np.isin(classes, possible)
+    return Scores(np.where(keep, scores.windows, ABSENT), np.where(keep, scores.species, ABSENT), scores.counts)
+
+
+def average(members: Sequence[Scores], weights: Sequence[float] | None = None) -> Scores:
+    """The weighted mean of logits, each class over the members that know it."""
+    weights = [1.0] * len(members) if weights is None else weights
+    windows, species = (_known_mean(arrays, weights) for arrays in zip(*(member[:2] for member in members)))
+    return Scores(windows, species, members[0].counts)
+
+
+def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    if len(arrays) == 1:
+        return arrays[0]
+    plain = sum(values * (weight / sum(weights)) for values, weight in zip(arrays, weights))
+    if not np.isnan(np.sum(plain)):
+        return np.asarray(plain)
+    total, weight_sum = np.zeros_like(arrays[0]), np.zeros_like(arrays[0])
+    for values, weight in zip(arrays, weights):
+        known = ~np.isnan(values)
+        total += np.where(known, weight * values, 0)
+        weight_sum += np.float32(weight) * known
+    with np.errstate(invalid="ignore"):
+        return total / weight_sum
+
+
+def probabilities(scores: Scores, rule: PostProcessing) -> np.ndarray:
+    """(windows, classes): sigmoids, lowered, smoothed and scaled within each file. NaN stays NaN."""
+    logits = scores.windows.astype(np.float64)  # float32 would round confident scores into ties
+    firsts = scores.counts.cumsum() - scores.counts
+    if rule.file_floor:
+        for first, count in zip(firsts, scores.counts):
+            logits[first : first + count] -= rule.file_floor * _excess_floor(logits[first : first + count])
+    values = expit(logits)
+    if rule.smoothing:
+        before, after, lasts = np.roll(values, 1, axis=0), np.roll(values, -1, axis=0), firsts + scores.counts - 1
+        before[firsts], after[lasts] = values[firsts], values[lasts]
+        values = (1 - rule.smoothing) * values + rule.smoothing * (before + after) / 2
+    if rule.file_max:
+        values *= (np.maximum.reduceat(values, firsts) ** rule.file_max).repeat(scores.counts, axis=0)
+    return values
+
+
+def _excess_floor(logits: np.ndarray) -> float:
+    """How far an unfamiliar background has lifted a file's (windows, classes) logits, most of which are absences."""
+    possible = logits[logits > ABSENT + 1e-3]  # a blend's mean of ABSENT is rounded
+    classes = possible.size / len(logits)
+    return max(0, np.median(possible) - np.log(_QUIET_ODDS / classes)) if classes >= _FEWEST_CLASSES else 0
+
+
+def decisions(scores: Scores, rule: PostProcessing, stage: Stage) -> np.ndarray:
+    """(windows, classes) booleans: Schlüter's two-level rule."""
+    if rule.keeps_order:
+        detected = scores.windows > stage.window_threshold
+    else:
+        detected = probabilities(scores, rule) > expit(stage.window_threshold)
+    if rule.two_level:
+        detected &= (scores.species > stage.species_threshold).repeat(scores.counts, axis=0)
+    return detected
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Each column's ranks, strictly between 0 and 1. Ties share their mean rank, and NaN stays NaN."""
+    return pd.DataFrame(values).rank().to_numpy() / (len(values) + 1)
+
+
+def answer(members: Sequence[Scores], rule: PostProcessing, stage: Stage, decide: bool) -> np.ndarray:
+    """What is submitted, and what validation scores: (windows, classes) decisions, or scores from 0 to 1."""
+    if rule.combine == "vote" and decide:
+        votes = [np.where(np.isnan(member.windows), np.nan, decisions(member, rule, stage)) for member in members]
+        return _known_mean(votes, stage.weights) > 0.5 + 1e-6
+    if rule.combine == "rank" and not decide:
+        return np.nan_to_num(_known_mean([ranks(probabilities(member, rule)) for member in members], stage.weights))
+    blended = average(members, stage.weights)
+    return decisions(blended, rule, stage) if decide else np.nan_to_num(probabilities(blended, rule))

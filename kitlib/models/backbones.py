@@ -1,0 +1,126 @@
+"""Local predictors: spectrograms (batch, 1, bands, frames) of any length to logits (batch, outputs, rows, steps)."""
+
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from kitlib.base.errors import KitError
+
+
+class Predictor(nn.Module):
+    """A `body`, a `head` that starts with dropout, and a 1x1 `classifier`.
+
+    With `dropout_samples` above 1, training repeats the batch that often before the head (multi-sample dropout).
+    """
+
+    def __init__(self, body: nn.Module, head: nn.Module, width: int, outputs: int) -> None:
+        super().__init__()
+        self.body, self.head, self.classifier = body, head, nn.Conv2d(width, outputs, 1)
+        self.dropout_samples = 1
+
+    def forward(self, image: Tensor) -> Tensor:
+        features = self.body(image)
+        if self.training and self.dropout_samples > 1:
+            features = features.repeat(self.dropout_samples, 1, 1, 1)
+        return self.classifier(self.head(features))
+
+
+class Layer(nn.Sequential):
+    """The paper's layer: a convolution, group norm, max pooling if `pool` is given, and a leaky rectifier."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: tuple[int, int], pool: tuple[int, int] | None = None) -> None:
+        pooling = [nn.MaxPool2d(pool)] if pool else []
+        super().__init__(nn.Conv2d(inputs, outputs, kernel), nn.GroupNorm(16, outputs), *pooling, nn.LeakyReLU(0.01))
+
+
+def _with_dense_layers(layers: list[nn.Module], outputs: int, dropout: float) -> Predictor:
+    head = nn.Sequential(nn.Dropout(dropout), Layer(1024, 1024, (1, 1)), nn.Dropout(dropout))
+    return Predictor(nn.Sequential(*layers, Layer(128, 1024, (1, 9))), head, 1024, outputs)
+
+
+def vanilla(outputs: int, dropout: float = 0.5) -> Predictor:
+    """The Vanilla ConvNet of Schlüter 2021, for 80 bands. Nothing is padded."""
+    layers: list[nn.Module] = [
+        Layer(1, 64, (3, 3)),
+        Layer(64, 64, (3, 3), pool=(3, 3)),
+        Layer(64, 128, (3, 3)),
+        Layer(128, 128, (3, 3)),
+        Layer(128, 128, (17, 3), pool=(5, 3)),
+    ]
+    return _with_dense_layers(layers, outputs, dropout)
+
+
+class _CroppedUnit(nn.Module):
+    """A pre-activation residual unit whose shortcut is cropped to fit its unpadded convolutions."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        opening = [nn.GroupNorm(16, inputs), nn.ReLU()] if inputs > 1 else []
+        closing = [nn.GroupNorm(16, outputs), nn.ReLU(), nn.Conv2d(outputs, outputs, 3)]
+        self.main = nn.Sequential(*opening, nn.Conv2d(inputs, outputs, 3), *closing)
+        self.shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.main(x) + self.shortcut(x[:, :, 2:-2, 2:-2])
+
+
+def resnet(outputs: int, dropout: float = 0.5) -> Predictor:
+    """The small ResNet of Schlüter 2021, for 80 bands."""
+    layers = [
+        *(_CroppedUnit(1, 64), _CroppedUnit(64, 64), nn.MaxPool2d(3)),
+        *(_CroppedUnit(64, 128), _CroppedUnit(128, 128), nn.GroupNorm(16, 128), nn.ReLU()),
+        Layer(128, 128, (12, 3), pool=(5, 3)),
+    ]
+    return _with_dense_layers(layers, outputs, dropout)
+
+
+def tiny(outputs: int, dropout: float = 0.1) -> Predictor:
+    """Five small layers for the demo, for 48 bands."""
+    layers: list[nn.Module] = []
+    for inputs, width in [(1, 16), (16, 32), (32, 48), (48, 64)]:
+        layers += [nn.Conv2d(inputs, width, 3, 2, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU()]
+    layers += [nn.Conv2d(64, 96, (3, 1), bias=False), nn.BatchNorm2d(96), nn.ReLU()]
+    return Predictor(nn.Sequential(*layers), nn.Dropout(dropout), 96, outputs)
+
+
+class _Backbone(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, image: Tensor) -> Tensor:
+        return self.network.forward_features(image)  # type: ignore[operator]
+
+
+def timm_backbone(
+    name: str, outputs: int, bands: int, pretrained: bool, dropout: float, drop_path: float, stages: int
+) -> Predictor:
+    """Any convolutional timm model, with a 1x1 classifier in place of its own.
+
+    Unless `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
+    """
+    # TensorFlow's padding depends on the input's length, and would move the time stamps with it.
+    options: dict[str, Any] = {"pad_type": ""} if name.startswith("tf_") else {}
+    options |= {"drop_path_rate": drop_path} if drop_path else {}
+    try:
+        body = _Backbone(timm.create_model(name, pretrained, in_chans=1, num_classes=0, **options))
+    except Exception as error:  # the hub's errors share no other base
+        hint = " Give `weights` a local file, or set pretrained=False for a random start." * pretrained
+        raise KitError(f"The {'pretrained ' * pretrained}timm model {name!r} cannot be had: {error}.{hint}") from error
+    if stages:
+        try:
+            body.network.prune_intermediate_layers([stages - 1], prune_norm=True)  # type: ignore[operator]
+        except (AttributeError, AssertionError) as error:
+            raise KitError(f"{name!r} cannot be cut after {stages} stages: {error}. Set stages=0.") from error
+    try:
+        with torch.no_grad():
+            short, long = (body.eval()(torch.zeros(1, 1, bands, frames)).shape for frames in (64, 128))
+    except (RuntimeError, AssertionError) as error:
+        raise KitError(f"{name!r} does not take spectrograms of any length: {error}") from error
+    if len(short) != 4 or short[:3] != long[:3]:
+        raise KitError(f"{name!r} is not convolutional: it gives no map of (channels, rows, steps).")
+    predictor = Predictor(body.train(), nn.Dropout(dropout), short[1], outputs)
+    predictor.classifier.weight.data *= 0.1  # so that the first gradients do not wreck pretrained layers
+    return predictor

@@ -1,0 +1,171 @@
+"""Recipes: every setting that decides what a run learns. docs/settings.md explains each."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from kitlib.base.errors import KitError, check_choice
+from kitlib.base.settings import Amount, Checked, Count, Positive, Share, Whole
+from kitlib.files.audio import RATE
+from kitlib.spectrogram import Spectrogram
+
+
+@dataclass(frozen=True)
+class Recipe(Checked):
+    """The defaults are the Vanilla ConvNet's in Schlüter 2021, but for `context_s`.
+
+    A stored run takes the default of any setting that is newer than it. So a new setting is off by default, and the
+    named recipes turn it on.
+    """
+
+    # Front end
+    n_fft: Annotated[int, 64, 16384] = 1486
+    hop: Count = 457
+    bands: Annotated[int, 8, 512] = 80
+    fmin: Amount = 27.5
+    fmax: Annotated[float, 1, RATE / 2] = 10_000.0
+    compression: Literal["power", "log"] = "power"
+    compression_a: Annotated[float, -10, 10] = 0.0
+    learn_compression: bool = True
+    median: Literal["on", "off", "offset"] = "on"
+    # Predictor and pooling
+    predictor: str = "vanilla"
+    pretrained: bool = False
+    stages: Whole = 0
+    dropout: Share = 0.5
+    dropout_samples: Count = 1
+    drop_path: Share = 0.0
+    pooling: Literal["lme", "max", "mean", "attention"] = "lme"
+    sharpness: Positive = 1.0
+    learn_sharpness: Literal["fixed", "learned", "per_species"] = "fixed"
+    context_s: Annotated[float, 1, 3600] = 30.0  # the paper has 600, which costs group norm and the median score
+    margins: bool = True
+    # Loader
+    excerpt_s: Annotated[float, 1, 600] = 30.0
+    secondary_target: Share = 1.0
+    balance: Share = 0.0
+    crops: Count = 1
+    presence_guided: bool = False
+    soundscape_share: Share = 0.0
+    pseudo_share: Share = 0.0
+    n_folds: Annotated[int, 2, 100] = 10
+    # Augmentation
+    noise_mix: Share = 1.0
+    noise_only: Share = 0.0
+    noise_rescale: bool = False
+    site_noise: Share = 0.0
+    equal_levels: bool = False
+    random_downmix: bool = True
+    pitch_shift: Annotated[float, 0, 0.5] = 0.0
+    magnitude_warp: Share = 0.0
+    damping: Share = 0.0
+    mixup: Share = 0.0
+    time_mask: Share = 0.0
+    band_mask: Share = 0.0
+    # Optimisation
+    loss: Literal["bce", "focal", "softmax"] = "bce"
+    optimizer: Literal["adam", "adamw"] = "adam"
+    schedule: Literal["plateau", "cosine"] = "plateau"
+    steps: Whole = 1_000_000  # 0: as many as fit into max_minutes
+    batch_size: Count = 16
+    learning_rate: Positive = 1e-3
+    weight_decay: Amount = 0.0
+    pretrained_rate: Amount = 1.0
+    freeze_steps: Whole = 0
+    average_weights: Share = 0.0
+    validate_every: Count = 1000
+    validation_clips: Count = 6400
+    patience: Count = 10
+    # Geography
+    place: tuple[Annotated[float, -180, 180], ...] = ()  # latitude and longitude
+    radius_km: Amount = 0.0
+    distance_power: Amount = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rules = {
+            "fmin must be below fmax": self.fmin < self.fmax,
+            "hop must not exceed n_fft": self.hop <= self.n_fft,
+            "soundscape_share and pseudo_share must add up to at most 1": self.soundscape_share + self.pseudo_share
+            <= 1,
+            "steps=0, sized by time, needs schedule='cosine'": self.steps or self.schedule == "cosine",
+            "radius_km and distance_power need a place": self.place or not (self.radius_km or self.distance_power),
+            "a place needs radius_km or distance_power": not self.place or self.radius_km or self.distance_power,
+            "magnitude_warp scales compression_a, which is 0": not self.magnitude_warp or self.compression_a,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise KitError(f"In this recipe, {rule}.")
+
+    @property
+    def spectrogram(self) -> Spectrogram:
+        return Spectrogram(self.n_fft, self.hop, self.bands, self.fmin, self.fmax)
+
+    def changes(self) -> dict[str, Any]:
+        """The settings that are not at their default. They name a recipe, whatever settings are added later."""
+        return {name: value for name, value in self.to_json().items() if getattr(self, name) != getattr(Recipe, name)}
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"place": list(self.place)}
+
+
+_PANNS = Recipe(
+    n_fft=1024,
+    hop=320,
+    bands=64,
+    fmin=50,
+    compression="log",
+    compression_a=5,
+    median="off",
+    pretrained=True,
+    context_s=600,
+)
+_B0 = Recipe(
+    n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
+    predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
+    compression="log", compression_a=5, learn_compression=False,
+    excerpt_s=5, context_s=5, margins=False,
+    balance=0.5, equal_levels=True, noise_mix=0.8, mixup=0.5,
+    optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
+)  # fmt: skip
+_CPU = _B0.replace(
+    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4,
+    loss="softmax", balance=1, crops=3, secondary_target=0, site_noise=0.6, noise_only=0.05, soundscape_share=0.15,
+    steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
+)  # fmt: skip
+RECIPES = {
+    "vanilla": Recipe(),
+    "resnet": Recipe(predictor="resnet", fmax=15_000),
+    "cnn14": _PANNS.replace(predictor="cnn14", fmax=8000),
+    "resnet38": _PANNS.replace(predictor="resnet38", fmax=14_000),
+    "b0": _B0,
+    "cpu": _CPU,
+    "gpu": _CPU.replace(
+        predictor="tf_efficientnetv2_s.in21k", stages=0,
+        n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
+        balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
+        steps=30_000, batch_size=64, learning_rate=1e-3, average_weights=0.999,
+        validate_every=1000, validation_clips=2000,
+    ),
+    "demo": _CPU.replace(
+        predictor="tiny", pretrained=False, stages=0, bands=48, dropout=0.1, loss="bce", crops=1, n_folds=3,
+        steps=400, learning_rate=5e-3, validate_every=50,
+    ),
+}  # fmt: skip
+
+
+def get_recipe(name: str, **overrides: Any) -> Recipe:
+    """A named recipe, with some settings changed."""
+    check_choice("recipe", name, RECIPES)
+    return RECIPES[name].replace(**overrides)
+
+
+def apply_variation(parameters: dict[str, Any], variation: dict[str, Any]) -> dict[str, Any]:
+    """The training notebook's `parameters` for one run of a sweep. A recipe's settings go into `overrides`."""
+    settings = {name: value for name, value in variation.items() if name in Recipe.names()}
+    overrides = (parameters.get("overrides") or {}) | variation.get("overrides", {}) | settings
+    return (
+        parameters
+        | {name: value for name, value in variation.items() if name not in settings}
+        | {"overrides": overrides}
+    )

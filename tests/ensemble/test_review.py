@@ -1,0 +1,129 @@
+"""The mistakes that 06_review shows."""
+
+import copy
+import dataclasses
+import io
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+from helpers import run_notebook
+from sklearn.metrics import roc_auc_score
+
+import kitlib
+from kitlib.ensemble.review import review
+from kitlib.inference.blend import Blend
+from kitlib.inference.run import Run, find_runs
+from kitlib.plots.mistakes import case_figure, class_scores, show_cases
+
+
+@pytest.fixture(scope="module")
+def runs(trained):
+    return find_runs(trained)
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return tmp_path_factory.mktemp("review")
+
+
+@pytest.fixture(scope="module")
+def plain(demo, runs, work):
+    return review(demo, runs, work, work / "blend.json")
+
+
+def test_the_blend_is_reviewed_as_it_predicts_and_on_unseen_files(demo, runs, work, trained):
+    result = review(demo, runs, work, trained / "blend.json")
+    paths = list(result.oof.files["path"])
+    assert paths and not {Path(path).stem for path in paths} & set().union(*(run.seen for run in runs))
+    predicted = kitlib.predict(trained / "bundle", paths)[demo.classes].to_numpy()
+    np.testing.assert_allclose(result.blended, predicted, atol=1e-4)
+    for code, auc in result.class_table()["AUC"].items():
+        truth = [code in labels for labels in result.oof.windows["labels"]]
+        assert auc == pytest.approx(roc_auc_score(truth, result.blended[:, demo.classes.index(code)]))
+
+
+def test_without_a_blend_of_these_runs_all_are_averaged(demo, runs, work, trained, plain, tmp_path):
+    assert "no blend yet" in str(plain) and list(plain.members) == ["first", "second"]
+    blend = Blend.load(trained / "blend.json")
+    members = [dataclasses.replace(member, runs={"gone": "0" * 64}) for member in blend.members]
+    dataclasses.replace(blend, members=members).save(tmp_path / "blend.json")
+    stale = review(demo, runs, work, tmp_path / "blend.json")
+    assert "other runs" in str(stale)
+    np.testing.assert_array_equal(stale.blended, plain.blended)
+
+
+def test_planted_mistakes_come_first(plain, demo):
+    truth = plain.oof.truth
+    alarm, miss, quarrel = map(tuple, (np.argwhere(~truth)[40], np.argwhere(truth)[9], np.argwhere(truth)[3]))
+    values = np.where(truth, 0.9, 0.1)
+    values[alarm], values[miss] = 0.8, 0.2
+    other = values.copy()
+    other[quarrel] = 0.3
+    result = dataclasses.replace(plain, blended=values, members={"one": values, "other": other})
+    assert len(result.disagreements()) == 1
+    for cases, (row, column) in zip(
+        [result.false_alarms(), result.misses(), result.disagreements()], [alarm, miss, quarrel]
+    ):
+        window, case = plain.oof.windows.iloc[row], cases.iloc[0]
+        assert list(case[:4]) == [Path(window["path"]).name, window["start"], window["end"], demo.classes[column]]
+        assert (case["name"], case["probability"]) == (demo.taxonomy["common_name"].iloc[column], values[row, column])
+        assert cases["class"].value_counts().max() <= 2
+
+
+def test_where_decisions_are_submitted_a_mistake_is_a_wrong_decision(demo, runs, work):
+    edition = demo.edition.replace(metric="row_f1")
+    result = review(dataclasses.replace(demo, edition=edition), runs, work, work / "blend.json")
+    called, truth = result.oof.answer(result.blend), result.oof.truth
+    for cases, wrong in [(result.false_alarms(99), called & ~truth), (result.misses(99), truth & ~called)]:
+        assert bool(len(cases)) == wrong.any()
+        assert all(wrong[row, demo.classes.index(code)] for row, code in cases["class"].items())
+    table = result.class_table()
+    assert (table["recall"] * table["labelled windows"]).sum() == pytest.approx((called & truth).sum())
+
+
+def test_without_labelled_soundscapes_focal_recordings_are_reviewed(demo, runs, work, monkeypatch):
+    shown = []
+    monkeypatch.setattr("kitlib.plots.mistakes.display", lambda *things: shown.extend(things))
+    taxonomy = demo.taxonomy.assign(common_name=r"<b>$\nonsense{$")
+    result = review(dataclasses.replace(demo, windows=demo.windows[:0], taxonomy=taxonomy), runs, work, work / "none")
+    assert "focal recordings" in str(result)
+    case = result.misses().iloc[0]
+    assert (case["start"], case["end"]) == (0, 8) and Path(case["file"]).stem not in runs[0].seen
+    show_cases(result, result.misses(1))
+    table, _, player = shown
+    assert "&lt;b&gt;" in table._repr_html_() and "<b>" not in table._repr_html_()
+    assert soundfile.info(io.BytesIO(player.data)).duration == 8
+    for figure in (case_figure(result, case), class_scores(result)):
+        figure.savefig(io.BytesIO(), dpi=20)
+
+
+def test_without_held_out_files_nothing_is_scored(demo, runs, work, capsys):
+    seen = demo.recordings[demo.recordings["id"].isin(runs[0].seen)]
+    result = review(dataclasses.replace(demo, windows=demo.windows[:0], recordings=seen), runs, work, work / "none")
+    assert "No labelled file is new" in str(result) and result.class_table().empty
+    assert not class_scores(result).axes[0].axison
+    for cases in (result.false_alarms(), result.misses(), result.disagreements()):
+        show_cases(result, cases)
+    assert capsys.readouterr().out.count("There are none") == 3
+
+
+def test_notebook(demo, trained, tmp_path):
+    shutil.copytree(trained / "runs", tmp_path / "elsewhere")
+    places = {"data_dir": demo.folder, "run_dirs": [str(tmp_path / "elsewhere")]}
+    shown = run_notebook("notebooks/06_review.ipynb", tmp_path, cases=1, **places)
+    assert shown.count("<Figure") == 4 and shown.count("Audio object") == 3 and "Synthetic" in shown
+    assert pd.read_csv(tmp_path / "work" / "review_classes.csv")["AUC"].is_monotonic_increasing
+
+
+def test_a_refit_that_came_after_the_search_changes_nothing(demo, runs, work, trained):
+    refits = [Run(run.folder, copy.deepcopy(run.info) | {"fold": "all"}) for run in runs]
+    for number, refit in enumerate(refits):
+        refit.info["network"]["sha256"] = str(number) * 64
+    with mock.patch("kitlib.ensemble.oof.cpu_seconds", return_value=1.0):
+        before, after = (review(demo, some, work, trained / "blend.json") for some in (runs, runs + refits))
+    np.testing.assert_array_equal(after.blended, before.blended)

@@ -1,0 +1,258 @@
+"""submission.csv is valid, and on time."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+from faults import FaultyScorer
+
+import kitlib
+from kitlib import KitError
+from kitlib.competition.editions import EDITIONS
+from kitlib.competition.submission import Form
+from kitlib.inference import deadline, submit
+from kitlib.inference.blend import Blend
+from kitlib.inference.bundle import Bundle, pack
+from kitlib.inference.postprocessing import PostProcessing, Scores, Stage
+from kitlib.inference.run import find_runs
+from kitlib.inference.submit import write_submission
+
+
+@pytest.fixture
+def data(demo, tmp_path):
+    """A competition folder with nothing but the sample and an empty test folder."""
+    (tmp_path / "data" / "test_soundscapes").mkdir(parents=True)
+    shutil.copy(demo.folder / "sample_submission.csv", tmp_path / "data")
+    return tmp_path / "data"
+
+
+@pytest.fixture(scope="module")
+def bundle(trained, tmp_path_factory):
+    """Blended by logits, so that the submission holds `predict`'s probabilities."""
+    folder, blend = tmp_path_factory.mktemp("bundle"), Blend.load(trained / "blend.json")
+    pack(dataclasses.replace(blend, rule=PostProcessing(smoothing=0.2)), find_runs(trained), folder)
+    return folder
+
+
+def form(year, classes="ab", sample=None):
+    return Form(EDITIONS[year], list(classes), list(classes), sample)
+
+
+def test_rows_in_each_editions_form():
+    values = np.array([[1, 1], [0, 0]])
+    file = Path("7019_COR_20190904.ogg")
+    assert (
+        form(2021).table([file], {file: values}).to_csv(index=False)
+        == "row_id,birds\n7019_COR_5,a b\n7019_COR_10,nocall\n"
+    )
+    file = Path("soundscape_1.ogg")
+    assert form(2022).table([file], {file: values}).to_csv(index=False).split() == [
+        *("row_id,target", "soundscape_1_a_5,True", "soundscape_1_b_5,True"),
+        *("soundscape_1_a_10,False", "soundscape_1_b_10,False"),
+    ]
+    swapped = Form(EDITIONS[2026], ["a", "b"], ["b", "a"]).table([file], {file: np.array([[0.25, 0.5]])})
+    assert swapped.to_csv(index=False) == "row_id,b,a\nsoundscape_1_5,0.5,0.25\n"
+
+
+@pytest.mark.parametrize("year", [2022, 2023, 2025, 2026])
+def test_row_ids_and_header_match_the_real_samples(real_data, year):
+    competition = kitlib.read_competition(real_data / f"editions/birdclef-{year}")
+    real = Form.of_folder(competition.folder, competition.edition, competition.classes, competition.scored_classes)
+    file = Path(real.sample["row_id"].iloc[0].removesuffix("_5").removesuffix("_akiapo") + ".ogg")
+    table = real.table([file], {})
+    assert list(table.columns) == list(real.sample.columns) and set(real.sample["row_id"]) <= set(table["row_id"])
+    assert len(table) == {2022: 252, 2023: 120}.get(year, 12)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_every_file_has_its_rows_whatever_was_scored(seed):
+    rng, year = np.random.default_rng(seed), [2022, 2024, 2026][seed % 3]
+    files, nominal = [Path(f"s_{number}.ogg") for number in range(rng.integers(1, 9))], {2024: 48}.get(year, 12)
+    scored = {file: rng.random((rng.integers(1, nominal), 2)) for file in files[1:] if rng.random() < 0.6}
+    scored[files[0]] = rng.random((nominal, 2))
+    table = form(year).table(files, scored)
+    assert table["row_id"].is_unique and len(table) == len(files) * nominal * (1 + (year == 2022))
+    assert table.notna().all().all() and table["row_id"].iloc[-1].endswith(f"_{5 * nominal}")
+
+
+def test_a_full_sample_decides_the_rows():
+    sample = pd.DataFrame({"row_id": ["2_B_5", "1_A_15", "1_A_10", "1_A_5"], "birds": "nocall"})
+    files = [Path("1_A_2020.ogg"), Path("2_B_2020.ogg")]
+    table = form(2021, sample=sample).table(files, {files[0]: np.array([[1, 0], [0, 1]])})
+    assert table.to_numpy().tolist() == [["2_B_5", "nocall"], ["1_A_15", "nocall"], ["1_A_10", "b"], ["1_A_5", "a"]]
+
+
+def test_bad_files_a_hung_decoder_and_a_dead_worker_cost_only_their_file(
+    demo, bundle, data, tmp_path, monkeypatch, capsys
+):
+    test = data / "test_soundscapes"
+    for name, source in zip(["good1", "good2", "hang", "crash"], demo.soundscapes["path"]):
+        shutil.copy(source, test / f"{name}.ogg")
+    (test / "corrupt.ogg").write_bytes(b"OggS" + bytes(999))
+    (test / "empty.ogg").touch()
+    soundfile.write(test / "short.ogg", np.zeros(1000), 32000)
+    monkeypatch.setattr(submit, "Scorer", FaultyScorer)
+    monkeypatch.setattr(submit, "usable_cores", lambda: 2)
+    monkeypatch.setattr(deadline, "_HUNG_FACTOR", 1)
+    monkeypatch.setattr(deadline, "_HUNG_AT_LEAST_S", 5)
+    write_submission(bundle, data, tmp_path / "out.csv")
+
+    table, alarms = pd.read_csv(tmp_path / "out.csv", index_col="row_id"), capsys.readouterr().err
+    assert table.shape == (7 * 12, 8) and list(table.columns) == demo.classes
+    expected = kitlib.predict(bundle, [test / f"{name}.ogg" for name in ("good1", "good2", "short")])[demo.classes]
+    np.testing.assert_allclose(table.filter(like="good", axis=0), expected[:24], rtol=1e-4)
+    for name, cause in {
+        "corrupt": "not readable",
+        "empty": "",
+        "hang": "no result after",
+        "crash": "its worker died",
+    }.items():
+        assert f"{name}.ogg: {cause}" in alarms
+        np.testing.assert_allclose(table.filter(like=name, axis=0), np.tile(expected.median(), (12, 1)), rtol=1e-4)
+
+
+def test_a_valid_file_exists_before_any_network_runs(demo, bundle, data, tmp_path, monkeypatch):
+    shutil.copy(demo.soundscapes["path"][0], data / "test_soundscapes")
+    monkeypatch.setattr(submit, "Workers", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
+        write_submission(bundle, data, tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").dropna().shape == (12, 9)
+
+
+def test_running_out_of_time_is_loud_and_leaves_a_valid_file(demo, bundle, data, tmp_path, capsys):
+    shutil.copy(demo.soundscapes["path"][0], data / "test_soundscapes")
+    assert write_submission(bundle, data, tmp_path / "out.csv", time_limit_minutes=0.01).dropna().shape == (12, 9)
+    assert "OUT OF TIME: 1 of 1 files" in capsys.readouterr().err
+
+
+class SimulatedWorkers:
+    """Four workers on a clock of their own. A member takes `seconds(now)` for a file."""
+
+    count = 4
+
+    def __init__(self, seconds):
+        self.now, self.seconds, self.busy = 0.0, seconds, []
+
+    def offer(self, file, members):
+        if len(self.busy) == self.count:
+            return False
+        each = self.seconds(self.now)
+        scores = [
+            Scores(np.full((12, 2), float(member)), np.zeros((1, 2)), np.array([12]), 60, each)
+            for member in range(members)
+        ]
+        self.busy.append((self.now + members * each, file, scores))
+        return True
+
+    def collect(self, wait_s, patience_s):
+        self.now += wait_s
+        done, self.busy = (
+            [job for job in self.busy if job[0] <= self.now],
+            [job for job in self.busy if job[0] > self.now],
+        )
+        return [job[1:] for job in done]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "members", "complete"),
+    [
+        (lambda now: 3.3, 8, True),
+        (lambda now: 6.6, 4, True),  # half speed: five would fit, but for the time that it takes to be sure
+        (lambda now: 33, 1, True),  # a tenth
+        (lambda now: 3.3 if now < 2000 else 33, 1, True),  # slows down on the way
+        (lambda now: 4.7 if now < 70 or 2000 < now < 2120 else 3.6, 8, True),  # two slow spells, at 80% of the limit
+        (lambda now: 330, 1, False),
+        (lambda now: 9 if now == 0 else 3.3, 8, True),  # only the first files are slow
+    ],
+)
+def test_members_are_dropped_to_end_inside_the_limit(seconds, members, complete):
+    workers, files = SimulatedWorkers(seconds), [Path(f"s_{number}.ogg") for number in range(600)]
+    *_, (scored, _) = deadline.score_in_time(files, 8, workers, 5400, clock=lambda: workers.now)
+    assert workers.now <= 5400 and min(map(len, scored.values())) == members and (len(scored) == 600) == complete
+    blend = Blend(EDITIONS[2026], list("ab"), list("ab"), [], [Stage([1] * count) for count in range(1, 9)])
+    table = form(2026).table(files, submit.answers(blend, scored))
+    assert len(table) == 7200  # and every file has the same members:
+    np.testing.assert_allclose(table[["a", "b"]], 1 / (1 + np.exp(-(members - 1) / 2)))
+
+
+def test_the_dry_run_projects_and_writes_the_samples_rows(demo, bundle, data, tmp_path, capsys):
+    table = write_submission(bundle, demo.folder, tmp_path / "out.csv")
+    assert list(table["row_id"]) == list(pd.read_csv(data / "sample_submission.csv")["row_id"])
+    assert "training soundscapes" in (said := capsys.readouterr().out) and "members will fit" in said
+    huge = shutil.copytree(bundle, tmp_path / "huge")
+    stored = json.loads((huge / "bundle.json").read_text())
+    stored["blend"]["edition"]["test_files"] = 10**9
+    (huge / "bundle.json").write_text(json.dumps(stored))
+    with pytest.raises(KitError, match="Not even the first member will fit"):
+        write_submission(huge, data, tmp_path / "out.csv")
+
+
+def test_what_must_fail_loudly(bundle, data, tmp_path):
+    output = tmp_path / "out.csv"
+    (data / "test_soundscapes" / "bad.ogg").write_text("no")
+    with pytest.raises(KitError, match="No test file could be read.*bad.ogg"):
+        write_submission(bundle, data, output)
+    with pytest.raises(KitError, match="not a competition folder"):
+        write_submission(bundle, tmp_path / "elsewhere", output)
+    with pytest.raises(KitError, match="inside the data folder"):
+        write_submission(bundle, data, data / "sample_submission.csv")
+    with pytest.raises(KitError, match="not a bundle"):
+        write_submission(data, data, output)
+    (data / "sample_submission.csv").write_text("row_id,0123,other\nx_5,0,0\n")
+    with pytest.raises(KitError, match="made for other classes.*other"):
+        write_submission(bundle, data, output)
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    network = next(copy.glob("*.onnx"))
+    network.write_bytes(network.read_bytes()[:-1] + b"?")
+    with pytest.raises(KitError, match=f"{network.name} are damaged"):
+        write_submission(copy, data, output)
+    network.unlink()
+    with pytest.raises(KitError, match=f"{network.name} are missing"):
+        write_submission(copy, data, output)
+    assert not output.exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"network-', '"../network-', "leads outside"),
+        ('"format": 1', '"format": 2', "newer kitlib"),
+        ('"stages"', '"x"', "not describe"),
+    ],
+)
+def test_an_edited_bundle_is_refused(bundle, tmp_path, old, new, message):
+    path = shutil.copytree(bundle, tmp_path / "bundle") / "bundle.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(KitError, match=message):
+        Bundle.open(path.parent)
+
+
+def test_packing_checks_each_export_and_keeps_the_users_files(trained, tmp_path):
+    runs, blend = shutil.copytree(trained / "runs", tmp_path / "runs"), Blend.load(trained / "blend.json")
+    assert (pack(blend, find_runs(runs), tmp_path / "bundle").iloc[:, -1] < 1e-3).all()
+    (tmp_path / "bundle" / "notes.txt").write_text("mine")
+    pack(blend, find_runs(runs), tmp_path / "bundle")
+    assert {path.suffix for path in (tmp_path / "bundle").iterdir()} == {".onnx", ".json", ".txt"}
+    for probe in runs.glob("*/probe.npz"):
+        stored = dict(np.load(probe))
+        np.savez(probe, samples=stored["samples"], logits=stored["logits"] + 0.1)
+    with pytest.raises(KitError, match="does not give PyTorch's logits"):
+        pack(blend, find_runs(runs), tmp_path / "bundle")
+    assert (tmp_path / "bundle" / "bundle.json").exists()
+    with pytest.raises(KitError, match="has changed since"):
+        pack(blend, [], tmp_path / "bundle")
+
+
+def test_the_offline_run_imports_nothing_for_training_and_sends_nothing():
+    script = """
+import os, sys, kitlib.inference.submit, kitlib.workspace
+print(os.environ["ORT_DISABLE_TELEMETRY"], *{"torch", "timm", "kaggle", "sklearn", "matplotlib"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], env={}, text=True).strip() == "1"

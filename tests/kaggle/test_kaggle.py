@@ -1,0 +1,332 @@
+"""The guards between a workspace and Kaggle. test_kaggle_chain.py goes the whole way."""
+
+import json
+import runpy
+import shutil
+import subprocess
+import time
+import zipfile
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import ROOT, run_notebook
+from kaggle_standin import USER, kaggle, use_wheels, write_wheel  # noqa: F401
+
+from kitlib import KitError, cli, workspace
+from kitlib.files.notebooks import defaults, read_notebook
+from kitlib.kaggle import datasets, publishing
+from kitlib.kaggle.inputs import Inputs, recipes_to_start
+from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
+from kitlib.kaggle.staging import stage
+
+TRAIN = "notebooks/03_train.ipynb"
+LAYOUTS = {"old": lambda kind, name: name.rpartition("/")[2], "new": lambda kind, name: f"{kind}/{name}"}
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+    return folder
+
+
+@pytest.fixture(params=LAYOUTS)
+def mount(request, tmp_path, monkeypatch):
+    """Attaches an input with some files, in one layout or the other."""
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    return lambda kind, name, *files: touch(tmp_path / "input" / LAYOUTS[request.param](kind, name), *files)
+
+
+@pytest.fixture(scope="module")
+def laid_out(tmp_path_factory):
+    """A workspace with wheels from an index of empty ones, for several Pythons and systems."""
+    folder, index = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("index")
+    cli.init(folder)
+    for name, version in datasets.packages().items():
+        for python in ("cp310", "cp312", "cp313"):
+            for system in ("manylinux_2_28_x86_64", "win_amd64"):
+                write_wheel(index, name, version, f"{python}-{python}-{system}")
+    with pytest.MonkeyPatch.context() as patch:
+        use_wheels(index, patch)
+        datasets.runtime(folder, USER)
+    return folder
+
+
+@pytest.fixture
+def project(laid_out, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(laid_out, tmp_path / "project"))
+    use_wheels(tmp_path / "nothing", monkeypatch)
+    return Path.cwd()
+
+
+def staged(kernel):
+    """The metadata and the parameters of a staged notebook."""
+    metadata = json.loads((kernel.folder / "kernel-metadata.json").read_text())
+    return metadata, defaults(read_notebook(kernel.folder / metadata["code_file"]))
+
+
+def test_the_competition_is_found_in_either_layout(mount, demo, tmp_path):
+    mount("datasets", "me/noise", "a.wav")
+    with pytest.raises(KitError, match="one attached competition, not 0.*noise"):
+        workspace.open_workspace("", "")
+    folder = mount("competitions", "birdclef-2026", "readme.txt")
+    for table in demo.folder.glob("*.csv"):
+        shutil.copy(table, folder)
+    competition, work = workspace.open_workspace("", "")
+    assert (competition.folder, competition.classes, work) == (folder, demo.classes, tmp_path / "working")
+    mount("competitions", "birdclef-2025", "sample_submission.csv")
+    with pytest.raises(KitError, match="one attached competition, not 2"):
+        workspace.open_workspace("", "")
+    assert workspace.open_workspace("birdclef-2026", "")[0].folder == folder
+
+
+def test_attached_results_are_found_and_never_guessed(mount, tmp_path):
+    work, data = tmp_path / "working", mount("competitions", "birdclef-2026", "sample_submission.csv")
+    first = mount("notebooks", "me/first", "blend.json", "presence/presence.json", "bundle/bundle.json")
+    assert workspace.run_folders([], work) == [work, first]
+    assert workspace.run_folders(["me/first/runs"], work) == [first / "runs"]
+    assert workspace.earlier_result("presence", work) == first / "presence"
+    assert workspace.earlier_result("pseudo_labels", work) == work / "pseudo_labels"
+    assert workspace.submission_inputs("", "") == (first / "bundle", data)
+    second = mount("datasets", "you/second", "blend.json", "bundle.json")
+    with pytest.raises(KitError, match="one attached blend.json, not 2"):
+        workspace.earlier_result("blend.json", work)
+    assert workspace.earlier_result("blend.json", touch(work, "blend.json")) == work / "blend.json"
+    with pytest.raises(KitError, match="one attached bundle, not 2"):
+        workspace.submission_inputs("", "")
+    assert workspace.submission_inputs("you/second", "")[0] == second
+    with pytest.raises(KitError, match="'me/absent'.*Attach it"):
+        workspace.input_path("me/absent/weights.safetensors")
+
+
+def test_training_stops_before_the_session_ends(tmp_path, monkeypatch):
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    monkeypatch.setenv("KITLIB_SESSION_START", str(time.time() - 10 * 3600))
+    assert [workspace.training_minutes(minutes, False) for minutes in (None, 5000)] == [None, 5000]
+    touch(tmp_path, "input/kitlib-library/kitlib.whl")
+    limits = [workspace.training_minutes(minutes, False) for minutes in (None, 5000, 20)]
+    assert limits == pytest.approx([90, 90, 20], abs=1)
+    assert workspace.training_minutes(None, sized_by_time=True) is None  # its own default, not the whole session
+
+
+def test_every_notebook_can_find_the_library():
+    for path in [*ROOT.glob("notebooks/*.ipynb"), ROOT / INFERENCE]:
+        code = [cell.source for cell in read_notebook(path).cells if cell.cell_type == "code"]
+        assert "kitlib_setup.py" in next(source for source in code if "kitlib" in source), path
+
+
+def test_wheels_are_for_both_of_kaggles_pythons(laid_out):
+    assert {path.name for path in laid_out.glob("datasets/kitlib-wheels/*.whl")} == {
+        f"{name}-{version}-{python}-{python}-manylinux_2_28_x86_64.whl"
+        for name, version in datasets.packages().items()
+        for python in ("cp312", "cp313")
+    }
+
+
+def test_a_missing_or_unusable_wheel_is_named(mount, tmp_path):
+    install = runpy.run_path(str(ROOT / "kitlib/kaggle/kitlib_setup.py"), run_name="imported")["install"]
+    with pytest.raises(RuntimeError, match="lacks absent-runtime. Attach the dataset kitlib-wheels"):
+        install(["absent-runtime"], str(tmp_path / "target"))
+    folder = mount("datasets", "me/kitlib-wheels", "kitlib.json")
+    write_wheel(folder, "absent_runtime", "1.0", "cp310-cp310-manylinux_2_28_x86_64")
+    with pytest.raises(RuntimeError, match="cannot give absent-runtime to Python 3"):
+        install(["absent-runtime"], str(tmp_path / "target"))
+
+
+@pytest.mark.parametrize(
+    ("folder", "user", "file", "cause"),
+    [
+        ("wheels", USER, "torch-2.11+cpu.whl", "file names with"),
+        ("short", USER, "a", "6 to 50"),
+        ("wheels", "me@example.invalid", "a", "user name"),
+        ("deep/" * 50 + "wheels", USER, "a", "as long as"),
+    ],
+)
+def test_a_dataset_that_kaggle_would_spoil_is_refused(tmp_path, folder, user, file, cause):
+    with pytest.raises(KitError, match=cause):
+        datasets.build(tmp_path / folder, user, {file: touch(tmp_path, file) / file})
+
+
+def test_the_submission_is_private_offline_and_on_the_cpu(project, trained, monkeypatch):
+    path = project / "submission" / "kernel-metadata.json"
+    edited = {"enable_gpu": True, "machine_shape": "NvidiaTeslaT4", "is_private": False, "id_no": 5, "title": "x" * 60}
+    own = {"docker_image_pinning_type": "original", "dataset_sources": ["old/kitlib-bundle", "me/extra"]}
+    path.write_text(json.dumps(edited | own))
+    monkeypatch.chdir(project / "notebooks")
+    stage_submission(trained / "bundle", USER, project / "work")
+    assert json.loads(path.read_text()) == {
+        "id": f"{USER}/kitlib-submission",
+        "title": "kitlib-submission",
+        "code_file": "inference.ipynb",
+        "language": "python",
+        "kernel_type": "notebook",
+        "is_private": True,
+        "enable_gpu": False,
+        "enable_tpu": False,
+        "enable_internet": False,
+        "docker_image_pinning_type": "original",
+        "dataset_sources": [*(f"{USER}/kitlib-{name}" for name in ("bundle", "library", "wheels")), "me/extra"],
+        "competition_sources": ["birdclef-2026"],
+    }
+
+
+def test_only_the_intended_files_travel(project, trained, tmp_path):
+    bundle = touch(shutil.copytree(trained / "bundle", tmp_path / "bundle"), "probe.npz", "kaggle.json")
+    folder = stage_submission(bundle, USER, project / "work").datasets[0].folder
+    packed = {path.name for path in (trained / "bundle").iterdir()}
+    assert {path.name for path in folder.iterdir()} == packed | {"dataset-metadata.json"}
+    assert {path.suffix for path in folder.iterdir()} == {".json", ".onnx"}
+    library = zipfile.ZipFile(project / "datasets" / "kitlib-library" / "kitlib.whl").namelist()
+    assert {Path(name).suffix for name in library} == {".py", ".pyi", ".ipynb"}
+    touch(folder, "kaggle.json")
+    with pytest.raises(KitError, match="would be uploaded with it: kaggle.json"):
+        stage_submission(bundle, USER, project / "work")
+    assert (folder / "kaggle.json").exists()
+
+
+def test_without_a_user_the_bundle_is_only_packed(project, demo, trained):
+    before = {path: path.stat().st_mtime_ns for path in project.glob("*/**/*")}
+    work = shutil.copytree(trained, project.parent / "work", ignore=shutil.ignore_patterns("bundle"))
+    said = run_notebook("notebooks/07_package.ipynb", project, data_dir=demo.folder, work_dir=work, publish="false")
+    assert "largest logit difference" in said and (work / "bundle" / "bundle.json").exists()
+    assert before == {path: path.stat().st_mtime_ns for path in project.glob("*/**/*")}
+
+
+def test_a_push_that_the_server_would_refuse_is_refused_here(project):
+    notebook = read_notebook(INFERENCE)
+
+    def check(slug="kitlib-submission"):
+        nbformat.write(notebook, INFERENCE)
+        return describe(INFERENCE, USER, slug, gpu=False, internet=False, fields={})
+
+    notebook.cells[-1].outputs = [nbformat.v4.new_output("stream", text="x" * 2_000_000)]  # the CLI drops these
+    assert check("a" * 50)
+    for slug in ("a" * 51, "My_Kernel"):
+        with pytest.raises(KitError, match="cannot be a Kaggle slug"):
+            check(slug)
+    del notebook.metadata["kernelspec"]
+    with pytest.raises(KitError, match="no kernelspec"):
+        check()
+    notebook.cells[0].source = "é" * 200_000  # 0.4 MB on disk, and 1.2 MB as the CLI escapes it
+    with pytest.raises(KitError, match="fewer than 1,000,000"):
+        check()
+
+
+def test_local_weights_travel_without_their_training_audio(project, trained, demo):
+    given = {"weights": str(trained / "runs" / "first"), "data_dir": str(demo.folder), "noise_dir": "you/rain/night"}
+    kernel = stage(TRAIN, given | {"run_dirs": ["me/earlier"], "name": "b0 'x' " * 12}, USER)
+    (metadata, parameters), weights = staged(kernel), kernel.datasets[-1]
+    assert not (weights.folder / "probe.npz").exists() and (weights.folder / "model.safetensors").exists()
+    assert [parameters[name] for name in given] == [weights.id, "birdclef-2026", "you/rain/night"]
+    assert metadata["dataset_sources"][2:] == [weights.id, "you/rain"]
+    assert (metadata["kernel_sources"], metadata["competition_sources"]) == (["me/earlier"], ["birdclef-2026"])
+    assert metadata["machine_shape"] == "NvidiaTeslaT4" and len(metadata["title"]) <= 50
+
+
+def test_what_cannot_work_on_kaggle_is_refused_here(project, demo):
+    for parameters, cause in [
+        ({"noise_dir": str(demo.folder / "train_audio")}, "must not be uploaded"),
+        ({"noise_dir": "/no/such/folder"}, "neither a path here nor"),
+        ({"run_dirs": ["notebooks"]}, "on this machine only"),
+        ({"weights": "notebooks"}, "has no run.json"),
+        ({"work_dir": "elsewhere"}, "Leave work_dir empty"),
+        ({"flod": 1}, "Did you mean 'fold'"),
+        ({"overrides": "steps=5"}, "must be a dictionary"),
+        ({"overrides": {"stesp": 5}}, "Did you mean 'steps'"),
+    ]:
+        with pytest.raises(KitError, match=cause):
+            stage(TRAIN, {"recipe": "demo"} | parameters, USER)
+    with pytest.raises(KitError, match="would replace the output"):
+        stage(TRAIN, {"recipe": "demo"}, USER, slug="part-1", after=[f"{USER}/part-1"])
+
+
+def test_a_notebook_that_only_looks_at_a_recipe_gets_no_gpu(project):
+    kernel = stage("notebooks/01_eda.ipynb", {}, USER)
+    assert staged(kernel)[0]["enable_gpu"] is False and len(kernel.datasets) == 2
+
+
+def test_each_run_of_a_sweep_names_its_pretrained_weights():
+    variations = {"a": {}, "b": {"predictor": "resnet18"}, "c": {"recipe": "cnn14"}, "d": {"weights": "me/earlier"}}
+    recipes = recipes_to_start({"recipe": "b0", "overrides": {}, "variations": variations})
+    assert [recipe.predictor for recipe in recipes] == ["tf_efficientnet_b0.ns_jft_in1k", "resnet18", "cnn14"]
+
+
+def test_the_quickstart_names_the_pretrained_weights_of_all_its_members():
+    recipes = recipes_to_start(defaults(read_notebook(ROOT / "notebooks/00_quickstart.ipynb")))
+    assert {recipe.predictor for recipe in recipes} == {"tf_efficientnet_b0.ns_jft_in1k", "resnet18.a1_in1k"}
+
+
+def test_the_command_keeps_types_and_gives_each_run_a_kernel(project):
+    for fold in ("1", "all"):
+        given = {"recipe": "demo", "name": "007", "fold": fold, "overrides": '{"margins": true}', "run_dirs": "me/old"}
+        cli.main(["stage", TRAIN, "--user", USER, *(word for pair in given.items() for word in ("-p", *pair))])
+    found = [defaults(read_notebook(path)) for path in project.glob("work/staged/*/notebook.ipynb")]
+    assert {parameters["fold"] for parameters in found} == {1, "all"}
+    assert [found[0][name] for name in ("name", "overrides", "run_dirs")] == ["007", {"margins": True}, ["me/old"]]
+    with pytest.raises(SystemExit, match="absent.ipynb cannot be read"):
+        cli.main(["stage", "absent.ipynb", "--user", USER])
+
+
+def test_a_plain_notebook_gets_the_setup_cell_and_a_kernelspec(project):
+    cell = nbformat.v4.new_code_cell("import kitlib", outputs=[nbformat.v4.new_output("stream", text="a secret")])
+    del cell["id"]
+    Path("Mine.ipynb").write_text(json.dumps({"nbformat": 4, "nbformat_minor": 2, "metadata": {}, "cells": [cell]}))
+    text = (stage("Mine.ipynb", {}, USER).folder / "notebook.ipynb").read_text()
+    assert text.index("kitlib_setup.py") < text.index("import kitlib") and "kernelspec" in text and "secret" not in text
+
+
+@pytest.fixture
+def small(project, monkeypatch):
+    """A submission with one small dataset."""
+    monkeypatch.setattr(publishing, "POLL_S", 0)
+    dataset = datasets.build(project / "datasets" / "small-one", USER, {"a.txt": touch(project, "a.txt") / "a.txt"})
+    kernel_id = describe(project / INFERENCE, USER, "kitlib-submission", False, False, {})
+    return Kernel(project / "submission", kernel_id, [dataset], "birdclef-2026")
+
+
+@pytest.mark.parametrize(
+    ("method", "reply", "cause"),
+    [
+        ("CreateDataset", {"status": "Error", "error": "Quota is used up"}, "Quota is used up"),
+        ("SaveKernel", {"error": "Too many sessions"}, "Too many sessions"),
+        ("SaveKernel", {"versionNumber": 1, "invalidDatasetSources": ["me/typo"]}, "me/typo"),
+        ("GetKernelSessionStatus", {"status": "ERROR"}, "do not submit"),
+    ],
+)
+def test_publishing_does_not_trust_the_exit_code(small, kaggle, capsys, method, reply, cause):  # noqa: F811
+    kaggle.replies[method] = [reply]
+    with pytest.raises(KitError, match=cause):
+        publishing.publish(
+            small if method == "CreateDataset" else Kernel(small.folder, small.id, [], small.competition)
+        )
+    assert kaggle.calls[-1] == method and "competitions submit" not in capsys.readouterr().out
+
+
+def test_the_push_waits_for_the_new_version(small, kaggle):  # noqa: F811
+    kaggle.datasets[small.datasets[0].id] = {"version": 3}
+    # Before the upload; then the old version is still ready; then the new one is being processed.
+    kaggle.replies["GetDataset"] = [{"currentVersionNumber": 3}] * 2
+    kaggle.replies["GetDatasetStatus"] = [{"status": "READY"}, {"status": "READY"}, {"status": "BLOBS_RECEIVED"}]
+    publishing.publish(small)
+    assert kaggle.calls[: kaggle.calls.index("SaveKernel")].count("GetDatasetStatus") == 4
+
+
+def test_only_a_competitions_own_folder_becomes_its_slug(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("mine", "work"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "mine" / "train.csv").write_text("primary_label,filename\na,a/1.ogg\n")
+    inputs = Inputs(tmp_path, "you", [], [])
+    with pytest.raises(KitError, match="on this machine only"):
+        inputs.translate("data_dir", "mine")
+    with pytest.raises(KitError, match="neither a path here"):
+        inputs.translate("weights", "work/runs/frist")
+    assert inputs.translate("edition", {"test_dir": "test_audio"}) == {"test_dir": "test_audio"}
+
+
+def test_the_printed_commands_replace_a_dataset_that_exists(small, kaggle):  # noqa: F811
+    kaggle.datasets[small.datasets[0].id] = {"version": 3, "files": {"old.txt": b""}}
+    commands = str(small).partition("kaggle competitions submit")[0]
+    subprocess.run(commands, shell=True, check=True, capture_output=True)
+    assert "a.txt" in kaggle.datasets[small.datasets[0].id]["files"] and small.id in kaggle.kernels

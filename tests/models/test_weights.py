@@ -1,0 +1,133 @@
+"""The published PANNs files are imitated here from their documented keys and shapes."""
+
+import functools
+import http.server
+import pickle
+import threading
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+
+import kitlib
+from kitlib import KitError
+from kitlib.files.storage import file_digest
+from kitlib.models import panns
+from kitlib.models.weights import load_checkpoint, read_tensors
+
+
+def filled(*shape):
+    """A tensor whose values vary along the last axis only, which keeps the file small."""
+    return torch.rand(shape[-1]).expand(shape)
+
+
+def norm(prefix, width):
+    tensors = {f"{prefix}.{name}": filled(width) for name in ("weight", "bias", "running_mean", "running_var")}
+    return tensors | {f"{prefix}.num_batches_tracked": torch.tensor(9)}
+
+
+def block(prefix, inputs, width):
+    convolutions = {
+        f"{prefix}.conv1.weight": filled(width, inputs, 3, 3),
+        f"{prefix}.conv2.weight": filled(width, width, 3, 3),
+    }
+    return convolutions | norm(f"{prefix}.bn1", width) | norm(f"{prefix}.bn2", width)
+
+
+def imitation(name, bins):
+    state = {
+        f"spectrogram_extractor.stft.conv_{part}.weight": filled(bins, 1, 2 * bins - 2) for part in ("real", "imag")
+    }
+    state |= {"logmel_extractor.melW": filled(bins, 64)} | norm("bn0", 64) | block("conv_block1", 1, 64)
+    if name == "cnn14":
+        for number in range(2, 7):
+            state |= block(f"conv_block{number}", 16 << number, 32 << number)
+    else:
+        for layer, units in enumerate([3, 4, 6, 3], 1):
+            width = 32 << layer
+            for unit in range(units):
+                widens = layer > 1 and unit == 0
+                state |= block(f"resnet.layer{layer}.{unit}", width >> widens, width)
+                if widens:
+                    state[f"resnet.layer{layer}.0.downsample.1.weight"] = filled(width, width // 2, 1, 1)
+                    state |= norm(f"resnet.layer{layer}.0.downsample.2", width)
+        state |= block("conv_block_after1", 512, 2048)
+    for layer, width in [("fc1", 2048), ("fc_audioset", 527)]:
+        state |= {f"{layer}.weight": filled(width, 2048), f"{layer}.bias": filled(width)}
+    return state
+
+
+def save(state, path):
+    """With a sampler's arrays, pickled as NumPy 1 did."""
+    new = path.with_suffix(".new")
+    torch.save({"iteration": 1, "model": state, "sampler": {"indexes": np.arange(5)}}, new)
+    with zipfile.ZipFile(new) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b"numpy._core", b"numpy.core"))
+    return path
+
+
+@pytest.mark.parametrize(("name", "bins", "keys"), [("cnn14", 257, 84), ("resnet38", 513, 246)])
+def test_published_checkpoints_load_whole_or_not_at_all(name, bins, keys, tmp_path):
+    state, model, path = imitation(name, bins), kitlib.build_model(name, 3, pretrained=False), tmp_path / "w.pth"
+    assert len(state) == keys
+    load_checkpoint(model, name, save(state, path))
+    assert torch.equal(model.predictor.body.conv_block1.conv2.weight, state["conv_block1.conv2.weight"].transpose(2, 3))
+    assert torch.equal(model.frontend.band_norm.running_var, state["bn0.running_var"])
+    for wrong, message in [
+        (
+            {key: value for key, value in state.items() if key != "conv_block1.bn2.bias"},
+            "missing: .*conv_block1.bn2.bias",
+        ),
+        (state | {"extra.weight": filled(1)}, "unexpected: .*extra.weight"),
+        (imitation("cnn14", 513), "is not the checkpoint for cnn14" if name == "cnn14" else "missing"),
+    ]:
+        with pytest.raises(KitError, match=message):
+            load_checkpoint(model, name, save(wrong, path))
+
+
+def test_a_download_is_checked_against_its_digest(tmp_path, monkeypatch):
+    served = save(imitation("cnn14", 257), tmp_path / panns.PUBLISHED["cnn14"].file)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(panns, "SOURCE", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        with pytest.raises(KitError, match="cannot be had.*invalid hash"):
+            kitlib.build_model("cnn14", 3)
+        monkeypatch.setitem(panns.PUBLISHED, "cnn14", panns.PUBLISHED["cnn14"]._replace(sha256=file_digest(served)))
+        assert kitlib.build_model("cnn14", 3).frontend.band_norm.num_batches_tracked == 9
+        server.shutdown()
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_pickled_code_is_not_run(tmp_path):
+    torch.save({"model": Touches(tmp_path / "ran")}, tmp_path / "w.pth")
+    (tmp_path / "plain.pth").write_bytes(pickle.dumps(Touches(tmp_path / "ran"), 2))
+    for name in ("w.pth", "plain.pth"):
+        with pytest.raises(KitError, match="never run"):
+            read_tensors(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_outside_backbone_with_other_classes_and_three_channels(tmp_path):
+    theirs = timm.create_model("resnet10t", num_classes=999).state_dict()
+    torch.save({"state_dict": {f"module.encoder.{key}": value for key, value in theirs.items()}}, tmp_path / "w.ckpt")
+    model = kitlib.build_model(kitlib.get_recipe("b0", predictor="resnet10t"), 3, pretrained=False)
+    load_checkpoint(model, "resnet10t", tmp_path / "w.ckpt")
+    ours = model.predictor.body.network.state_dict()
+    assert torch.equal(ours["layer4.0.conv2.weight"], theirs["layer4.0.conv2.weight"])
+    torch.testing.assert_close(ours["conv1.0.weight"], theirs["conv1.0.weight"].sum(1, keepdim=True))
+    with pytest.raises(KitError, match="does not fit"):
+        load_checkpoint(kitlib.build_model("demo", 3), "tiny", tmp_path / "w.ckpt")
