@@ -92,6 +92,9 @@ class Recipe(Checked):
             "radius_km and distance_power need a place": self.place or not (self.radius_km or self.distance_power),
             "a place needs radius_km or distance_power": not self.place or self.radius_km or self.distance_power,
             "magnitude_warp scales compression_a, which is 0": not self.magnitude_warp or self.compression_a,
+            "damping needs median='off', since the median of log magnitudes cancels it": not self.damping
+            or self.median == "off"
+            or self.compression == "power",
         }
         for rule, holds in rules.items():
             if not holds:

@@ -97,7 +97,7 @@ class OutOfFold:
 
     def scores(self, member: Member, rule: PostProcessing) -> Scores:
         """A member's logits for all windows of all files."""
-        key = (member, rule.pooling, rule.rivalry, rule.overlap, rule.two_level)
+        key = (member, rule.pooling, rule.rivalry, rule.overlap, rule.two_level, rule.species_set)
         if key not in self._pooled and self.parent:
             self._pooled[key] = self.parent[0].scores(member, rule).only(self.parent[1])
         elif key not in self._pooled:

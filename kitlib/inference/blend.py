@@ -85,7 +85,9 @@ class Blend:
     def from_json(cls, stored: dict[str, Any], source: StrPath) -> "Blend":
         try:
             members, stages = [Member(**m) for m in stored["members"]], [Stage(**s) for s in stored["stages"]]
-            edition, rule = Edition(**stored["edition"]), PostProcessing(**stored["rule"])
+            edition = Edition(**stored["edition"])
+            # A blend that was stored without a `species_set` had its thresholds tuned for this one.
+            rule = PostProcessing(**{"species_set": "members"} | stored["rule"])
             return dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
         except (KeyError, TypeError) as error:
             raise KitError(f"{source} does not describe a blend: {error!r}") from error

@@ -15,6 +15,7 @@ ABSENT = -30.0  # the logit of a class that is ruled out
 _QUIET_ODDS = 0.05  # of all classes together, where none calls
 _FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
+_SPECIES_HOP = SPECIES_WINDOWS // 2  # they overlap by half
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class PostProcessing(Checked):
     smoothing : the share of a window's probability that comes from its two neighbours.
     file_max : probabilities are scaled by the class's maximum in the file, to this power.
     two_level : decisions need the class in the file's species set too.
+    species_set : "blend" averages the members in each long window; "members" averages each one's best long window.
     combine : "logit" averages logits. For a submission also "rank" (scores) or "vote" (decisions).
     """
 
@@ -42,6 +44,7 @@ class PostProcessing(Checked):
     smoothing: Share = 0.0
     file_max: Amount = 0.0
     two_level: bool = True
+    species_set: Literal["blend", "members"] = "blend"
     combine: Literal["logit", "rank", "vote"] = "logit"
 
     @property
@@ -66,10 +69,15 @@ class Scores(NamedTuple):
     """Logits of one member, or of a blend, for some files. NaN marks a class that it was not trained on."""
 
     windows: np.ndarray  # (windows, classes)
-    species: np.ndarray  # (files, classes): the maximum over long windows, or without `two_level` over the short ones
+    species: np.ndarray  # (long windows, classes), for the species set
     counts: np.ndarray  # (files,): windows in each
     duration_s: float = 0.0  # of a single file, as it was scored
     cost_s: float = 0.0  # the time that this member took for that file
+
+    @property
+    def long_counts(self) -> np.ndarray:
+        """(files,): long windows in each."""
+        return -(-self.counts // _SPECIES_HOP)
 
     @staticmethod
     def join(files: Sequence["Scores"]) -> "Scores":
@@ -78,7 +86,9 @@ class Scores(NamedTuple):
 
     def only(self, keep: np.ndarray) -> "Scores":
         """The files where the mask `keep` holds."""
-        return Scores(self.windows[keep.repeat(self.counts)], self.species[keep], self.counts[keep])
+        return Scores(
+            self.windows[keep.repeat(self.counts)], self.species[keep.repeat(self.long_counts)], self.counts[keep]
+        )
 
 
 def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProcessing) -> Scores:
@@ -93,12 +103,16 @@ def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProc
         between = np.vstack([windows[:1], pooled(starts[1:] - window_s / 2), windows[-1:]])
         windows = windows / 2 + (between[:-1] + between[1:]) / 4
     if not rule.two_level:
-        return Scores(windows, windows.max(axis=0, keepdims=True), np.array([count]))
-    # Long windows overlap by half; the first is half as long, and the last ends with the file.
-    # They have no rivalry, or the loudest bird of half a minute would push the others out of the set.
+        return Scores(windows, windows[::_SPECIES_HOP], np.array([count]))  # no species set is read
+    # Long windows have no rivalry, or the loudest bird of half a minute would push the others out of the set.
     length = SPECIES_WINDOWS * window_s
     ends = np.r_[np.arange(length / 2, count * window_s, length / 2), count * window_s]
-    return Scores(windows, timeline.pool(ends - length, ends).logits.max(axis=0, keepdims=True), np.array([count]))
+    if rule.species_set == "members":
+        species = timeline.pool(ends - length, ends).logits.max(axis=0, keepdims=True).repeat(len(ends), axis=0)
+    else:
+        ends = ends.clip(min=min(length, ends[-1]))  # whole windows only
+        species = timeline.pool(ends - length, ends).logits
+    return Scores(windows, species, np.array([count]))
 
 
 def in_columns(scores: Scores, own: Sequence[str], classes: Sequence[str]) -> Scores:
@@ -185,7 +199,9 @@ def decisions(scores: Scores, rule: PostProcessing, stage: Stage) -> np.ndarray:
     else:
         detected = probabilities(scores, rule) > expit(stage.window_threshold)
     if rule.two_level:
-        detected &= (scores.species > stage.species_threshold).repeat(scores.counts, axis=0)
+        firsts = scores.long_counts.cumsum() - scores.long_counts
+        in_set = np.logical_or.reduceat(scores.species > stage.species_threshold, firsts)
+        detected &= in_set.repeat(scores.counts, axis=0)
     return detected
 
 

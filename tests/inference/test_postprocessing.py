@@ -37,7 +37,7 @@ def timeline(times, logits, sharpness=1.0, classes=()):
 def scores(windows, counts=None):
     windows = np.array(windows, float)
     counts = np.array(counts or [len(windows)])
-    return Scores(windows, np.maximum.reduceat(windows, counts.cumsum() - counts), counts)
+    return Scores(windows, np.maximum.reduceat(windows, counts.cumsum() - counts).repeat(-(-counts // 3), 0), counts)
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -69,7 +69,7 @@ def test_the_two_level_rule_keeps_weak_calls_of_established_species_only():
     times, logits = np.arange(0.5, 600), np.full((600, 2), -20.0)
     logits[100:110, 0], logits[400:405] = 2, -1  # a clear stretch of the first species; a faint one of both
     member = pool_windows(timeline(times, logits), 120, 5, PostProcessing())
-    assert member.species[0, 0] == pytest.approx(2 + np.log(10 / 30), abs=1e-4)
+    assert member.species[:, 0].max() == pytest.approx(2 + np.log(10 / 30), abs=1e-4)
     stage = Stage([1], window_threshold=logit(0.18), species_threshold=0)
     assert np.argwhere(answer([member], PostProcessing(), stage, True)).tolist() == [[20, 0], [21, 0], [80, 0]]
     assert answer([member], PostProcessing(two_level=False), stage, True)[80].all()

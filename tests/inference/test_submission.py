@@ -145,7 +145,7 @@ class SimulatedWorkers:
             return False
         each = self.seconds(self.now)
         scores = [
-            Scores(np.full((12, 2), float(member)), np.zeros((1, 2)), np.array([12]), 60, each)
+            Scores(np.full((12, 2), float(member)), np.zeros((4, 2)), np.array([12]), 60, each)
             for member in range(members)
         ]
         self.busy.append((self.now + members * each, file, scores))

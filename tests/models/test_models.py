@@ -191,7 +191,8 @@ def test_masks_blank_a_stretch_of_time_and_of_bands():
 
 @pytest.mark.parametrize("setting", ["pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"])
 def test_augmentations_act_in_training_only(setting):
-    plain, augmented = (kitlib.build_model("demo", 3, dropout=0, **extra) for extra in ({}, {setting: 0.4}))
+    base = {"dropout": 0, "median": "off" if setting == "damping" else "on"}
+    plain, augmented = (kitlib.build_model("demo", 3, **base, **extra) for extra in ({}, {setting: 0.4}))
     augmented.load_state_dict(plain.state_dict())
     waves = noise(8, 5 * RATE)
     assert torch.equal(plain.eval()(waves), augmented.eval()(waves))
