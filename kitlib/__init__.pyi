@@ -16,6 +16,7 @@ from .ensemble.oof import OutOfFold as OutOfFold
 from .ensemble.oof import predict_oof as predict_oof
 from .ensemble.review import review as review
 from .ensemble.search import search as search
+from .files.parameters import check_parameters as check_parameters
 from .files.tables import write_table as write_table
 from .inference.blend import Blend as Blend
 from .inference.blend import Member as Member

@@ -1,18 +1,13 @@
 """The two shell commands: `kitlib init` and `kitlib stage`."""
 
 import argparse
-import ast
-import contextlib
-import json
 import os
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from kitlib.base.errors import KitError
-from kitlib.files.notebooks import defaults, read_notebook
 from kitlib.kaggle.publishing import publish
 from kitlib.kaggle.staging import stage
 from kitlib.workspace import templates
@@ -31,14 +26,6 @@ def init(folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
             print(f"wrote {target}")
-
-
-def parse_value(text: str, default: object) -> Any:
-    """A Python or JSON value, unless the parameter is text: a run may be named 007."""
-    for parse in () if isinstance(default, str) else (ast.literal_eval, json.loads):
-        with contextlib.suppress(ValueError, SyntaxError):
-            return parse(text)
-    return [text] if isinstance(default, list) else text
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,10 +49,8 @@ def _parser() -> argparse.ArgumentParser:
 def _stage(given: argparse.Namespace) -> None:
     if not given.user:
         raise KitError("Give your Kaggle user name with --user, or in KAGGLE_USERNAME.")
-    known = defaults(read_notebook(given.notebook))
-    parameters = {name: parse_value(text, known.get(name)) for name, text in given.parameters}
     options = {name: getattr(given, name) for name in ("slug", "after", "attach", "gpu", "internet")}
-    kernel = stage(given.notebook, parameters, given.user, **options)
+    kernel = stage(given.notebook, dict(given.parameters), given.user, **options)
     if given.publish:
         publish(kernel)
     else:

@@ -1,7 +1,5 @@
 """Reading a notebook and its parameters, without running it."""
 
-import ast
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import nbformat
 from nbformat import NotebookNode
 
 from kitlib.base.errors import KitError
+from kitlib.files.parameters import assignments
 
 
 def read_notebook(path: Path) -> NotebookNode:
@@ -31,15 +30,7 @@ def parameter_cells(notebook: NotebookNode) -> list[int]:
 
 def defaults(notebook: NotebookNode) -> dict[str, Any]:
     """Each parameter's value; None where it is computed."""
-    values: dict[str, Any] = {}
     try:
-        statements = ast.parse("\n".join(notebook.cells[index].source for index in parameter_cells(notebook))).body
+        return assignments("\n".join(notebook.cells[index].source for index in parameter_cells(notebook)))
     except SyntaxError as error:
         raise KitError(f"The notebook's parameters cell is not plain Python: {error}") from error
-    for statement in statements:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                values[name] = None
-                with contextlib.suppress(ValueError):
-                    values[name] = ast.literal_eval(value)
-    return values

@@ -11,6 +11,7 @@ from kitlib import workspace
 from kitlib.base.errors import KitError, check_choice
 from kitlib.competition.editions import Edition
 from kitlib.files.notebooks import defaults, parameter_cells, read_notebook
+from kitlib.files.parameters import INJECTED, convert
 from kitlib.files.storage import StrPath, fingerprint
 from kitlib.kaggle import datasets
 from kitlib.kaggle.inputs import Inputs, recipes_to_start
@@ -40,14 +41,12 @@ def stage(
     path, project = Path(path).expanduser(), find_project(Path.cwd())
     notebook, staged = read_notebook(path), project / "work" / "staged"
     known = defaults(notebook)
-    for name, value in parameters.items():
+    for name in parameters:
         check_choice("parameter", name, known)
-        if isinstance(known[name], dict) and not isinstance(value, dict):
-            raise KitError(f"""{name} must be a dictionary, such as '{{"steps": 1000}}', not {value!r}.""")
     for reference in (*after, *attach):
         if not re.fullmatch(r"[\w-]+/[\w-]+", reference, re.ASCII):
             raise KitError(f"{reference!r} is not the owner/slug of something on Kaggle.")
-    values = known | parameters
+    values = known | {name: convert(name, value, known[name]) for name, value in parameters.items()}
     trains = {"recipe", "max_minutes"} <= set(values)
     recipes, inputs = recipes_to_start(values) if trains else [], Inputs(staged, user, list(after), list(attach))
     if "data_dir" in values:
@@ -61,7 +60,7 @@ def stage(
     uploads = datasets.runtime(project, user) + inputs.uploads
 
     if changed:
-        source = "\n".join(["# Parameters", *(f"{name} = {value!r}" for name, value in changed.items())])
+        source = INJECTED + "\n".join(f"{name} = {value!r}" for name, value in changed.items())
         cell = nbformat.v4.new_code_cell(source, metadata={"tags": ["injected-parameters"]})
         notebook.cells.insert(parameter_cells(notebook)[-1] + 1, cell)
     model = read_notebook(workspace.templates() / INFERENCE)
