@@ -103,7 +103,7 @@ def weak_labels(competition: Competition) -> pd.DataFrame:
     A recording of another taxon that lists a bird in the background is neither, and is left out.
     """
     birds, recordings = maybe_birds(competition), competition.recordings
-    table = recordings.rename(columns={"id": "group", "primary_label": "species"})[["path", "group", "species"]]
+    table = recordings[["path", "id", "primary_label"]].rename(columns={"id": "group", "primary_label": "species"})
     table = table.assign(dataset=competition.folder.name, label=table["species"].isin(birds).astype(int))
     return table[(table["label"] == 1) | recordings["secondary_labels"].map(birds.isdisjoint).astype(bool)]
 
