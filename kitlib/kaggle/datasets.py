@@ -96,7 +96,7 @@ def _library(folder: Path, user: str) -> Dataset:
         with zipfile.ZipFile(
             Path(scratch, "kitlib.whl"), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
         ) as archive:
-            for path in sorted([*package.rglob("*.py"), *package.rglob("*.pyi")]):
+            for path in sorted([*package.rglob("*.py"), *package.rglob("*.pyi"), *package.rglob("*.npz")]):
                 archive.write(path, path.relative_to(package.parent))
             for name in ("notebooks/03_train.ipynb", "submission/inference.ipynb"):  # for 08_sweep and 07_package
                 archive.writestr(
