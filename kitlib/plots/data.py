@@ -1,21 +1,27 @@
 """Pictures of a competition's tables. Each says so where the tables hold nothing for it."""
 
+from importlib import resources
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
+from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.reader import Competition
 from kitlib.plots.canvas import canvas, nothing, text
 
-_MOST_NAMES = 25
+_MOST_NAMES, _RAREST = 25, 15
+# Natural Earth's 1:110m land, which is in the public domain. tests/plots/write_land.py made the file.
+_LAND = resources.files(__package__) / "land.npz"
 
 
-def _bars(axes: Axes, counts: pd.Series, title: str) -> None:
-    bars = axes.barh(range(len(counts)), counts, tick_label=[text(name)[:40] for name in counts.index], color="0.6")
+def _bars(axes: Axes, counts: pd.Series, title: str, colours: str | list[str] = "0.6") -> None:
+    bars = axes.barh(range(len(counts)), counts, tick_label=[text(name)[:40] for name in counts.index], color=colours)
     axes.bar_label(bars, fmt="{:,.0f}", padding=2, fontsize=8)
     axes.set(title=title, xticks=[], ylim=(max(len(counts), 5) - 0.4, -0.6), xlim=(0, 1.2 * max(1, counts.max())))
 
@@ -29,32 +35,37 @@ def _counts(axes: Axes, table: pd.DataFrame, title: str) -> None:
     axes.figure.colorbar(image, ax=axes, ticks=MaxNLocator(5, integer=True), aspect=40)
 
 
-def _by_taxon(competition: Competition) -> list[tuple[str, pd.Index, str]]:
-    """(taxon, its classes, its colour), the largest first."""
-    taxa = competition.taxonomy["class_name"]
-    return [(text(name), taxa.index[taxa == name], f"C{i}") for i, name in enumerate(taxa.value_counts().index)]
+def _taxon_colours(competition: Competition) -> dict[str, str]:
+    """A colour for each taxon, the largest first."""
+    return {name: f"C{i}" for i, name in enumerate(competition.taxonomy["class_name"].value_counts().index)}
 
 
 def class_balance(competition: Competition) -> Figure:
-    """Classes per taxon, and each class's recordings and labelled windows, ranked."""
+    """Classes per taxon, each class's recordings and labelled windows, ranked, and the rarest classes by name."""
+    taxonomy, palette = competition.taxonomy, _taxon_colours(competition)
+    colours = taxonomy["class_name"].map(palette)
     labels = {
         "Recordings": competition.recordings["primary_label"],
-        "Labelled soundscape windows": competition.windows["labels"].explode().dropna(),
+        "Labelled windows": competition.windows["labels"].explode().dropna(),
     }
-    labels = {title: found for title, found in labels.items() if len(found)}
-    figure, (panels,) = canvas(1, 1 + len(labels), (3 + 4.5 * len(labels), 3.2), squeeze=False)
-    _bars(panels[0], competition.taxonomy["class_name"].value_counts(), "Classes")
-    for bar, (_, _, colour) in zip(panels[0].patches, _by_taxon(competition)):
-        bar.set_color(colour)
-    for axes, (title, found) in zip(panels[1:], labels.items()):
-        counts = found.value_counts().reindex(competition.classes, fill_value=0).sort_values(ascending=False)
-        for _, classes, colour in _by_taxon(competition):
-            axes.bar(counts.index.get_indexer(classes) + 1, counts[classes], color=colour, width=1)
-        axes.set(title=title, xlabel=f"classes, ranked ({(counts == 0).sum()} have none)")
-        axes.set(xlim=(0.5, len(counts) + 0.5), yscale="symlog" if counts.max() > 50 else "linear")
-        axes.set_ylim(0, 1.2 * counts.max() + 1)
+    counts = pd.DataFrame(
+        {title: found.value_counts() for title, found in labels.items() if len(found)}, competition.classes
+    ).fillna(0)
+    columns = 1 if counts.empty else 2 + counts.shape[1]
+    figure, (panels,) = canvas(1, columns, (3.8 * columns, 3.6), squeeze=False)
+    _bars(panels[0], taxonomy["class_name"].value_counts(), "Classes", list(palette.values()))
+    for axes, title in zip(panels[1:], counts):
+        ranked = counts[title].sort_values(ascending=False)
+        axes.bar(range(1, len(ranked) + 1), ranked, color=colours[ranked.index], width=1)
+        axes.set(title=title, xlabel=f"classes, ranked ({(ranked == 0).sum()} have none)")
+        axes.set(xlim=(0.5, len(ranked) + 0.5), yscale="symlog" if ranked.max() > 50 else "linear")
+        axes.set_ylim(0, 1.2 * ranked.max() + 1)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    if not counts.empty:
+        rarest = counts.sum(axis=1).nsmallest(_RAREST)
+        _bars(panels[-1], rarest.rename(taxonomy["common_name"]), "The rarest", list(colours[rarest.index]))
+        panels[-1].set_xlabel(" + ".join(counts).lower())
     return figure
 
 
@@ -91,15 +102,21 @@ def places(competition: Competition) -> Figure:
     if recordings.empty:
         return nothing("The tables have no coordinates of recordings.")
     figure, (world, close) = canvas(1, 2, (12, 4.2), width_ratios=[3, 2])
+    taxa, size = (
+        recordings["primary_label"].map(competition.taxonomy["class_name"]),
+        np.clip(5000 / len(recordings), 2, 16),
+    )
+    with _LAND.open("rb") as file:
+        land = Path(**np.load(file))
     for axes in (world, close):
-        for taxon, classes, colour in _by_taxon(competition):
-            own = recordings[recordings["primary_label"].isin(classes)]
-            size = np.clip(5000 / len(recordings), 2, 16)
-            axes.scatter(own["longitude"], own["latitude"], size, colour, alpha=0.6, linewidths=0, label=taxon)
+        axes.add_patch(PathPatch(land, facecolor="0.92", edgecolor="0.65", linewidth=0.5, zorder=0))
+        for taxon, colour in _taxon_colours(competition).items():
+            own = recordings[taxa == taxon]
+            axes.scatter(own["longitude"], own["latitude"], size, colour, alpha=0.6, linewidths=0, label=text(taxon))
         axes.set(xlabel="longitude", ylabel="latitude", aspect="equal")
         axes.grid(alpha=0.3)
     title = f"{len(recordings):,} of {len(competition.recordings):,} recordings have a place"
-    world.set(title=title, xlim=(-180, 180), ylim=(-90, 90))
+    world.set(title=title, xlim=(-180, 180), ylim=(-90, 90), xlabel="longitude (land: Natural Earth)")
     for dot in world.legend(loc="lower right", fontsize=8, ncols=5).legend_handles:
         dot.set_sizes([25])
     low, high = recordings[["longitude", "latitude"]].quantile([0.1, 0.9]).to_numpy()

@@ -1,5 +1,7 @@
 """Sound to see and hear: spectrograms and a player."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from IPython.display import Audio
 from matplotlib.axes import Axes
@@ -16,10 +18,17 @@ def player(samples: np.ndarray) -> Audio:
     return Audio(samples * (0.7 / np.abs(samples).max(initial=1e-4)), rate=audio.RATE, normalize=False)
 
 
-def draw_bands(axes: Axes, values: np.ndarray, features: Spectrogram, start_s: float = 0, **options: float) -> None:
-    """(bands, frames) as an image over seconds and kHz."""
+def draw_bands(
+    axes: Axes,
+    values: np.ndarray,
+    features: Spectrogram,
+    limits: Sequence[float],
+    start_s: float = 0,
+    cmap: str = "magma",
+) -> None:
+    """(bands, frames) as an image over seconds and kHz. The colours span `limits`."""
     extent = (start_s, start_s + features.frame_time(values.shape[1]), -0.5, features.bands - 0.5)
-    axes.imshow(values, origin="lower", aspect="auto", extent=extent, cmap="magma", **options)  # type: ignore[arg-type]
+    axes.imshow(values, origin="lower", aspect="auto", extent=extent, cmap=cmap, clim=limits)
     centres_khz = features.filters @ np.fft.rfftfreq(features.n_fft, 1000 / features.rate)
     ticks = [khz for khz in (1, 2, 4, 8, 14) if centres_khz[0] < khz < centres_khz[-1]]
     axes.set_yticks(np.interp(ticks, centres_khz, range(features.bands)), map(str, ticks))
@@ -30,4 +39,4 @@ def draw_spectrogram(axes: Axes, samples: np.ndarray, start_s: float = 0) -> Non
     """A mel spectrogram, from its peak down to its noise floor or by 60 dB."""
     decibels = 20 * np.log10(_FEATURES(audio.loop(samples, max(len(samples), _FEATURES.n_fft))) + 1e-7)
     floor, top = np.quantile(decibels, [0.05, 0.9995])
-    draw_bands(axes, decibels, _FEATURES, start_s, vmin=max(floor, top - _RANGE_DB), vmax=top)
+    draw_bands(axes, decibels, _FEATURES, (max(floor, top - _RANGE_DB), top), start_s)

@@ -1,9 +1,12 @@
 """What the front end and each augmentation do to a clip, shown by the code that training runs."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 import torch
 from IPython.display import display
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kitlib.base.errors import KitError
@@ -21,6 +24,7 @@ CLIP_S = 5
 # The front end's augmentations, at strengths that are easy to see.
 _SPECTRAL = {"pitch_shift": 0.15, "magnitude_warp": 0.5, "damping": 1.0, "time_mask": 0.2, "band_mask": 0.2}
 _DRAWS = 8
+_SHOWN = (0.01, 0.999)  # the quantiles that a colour scale spans
 
 
 def loudest_clip(path: StrPath) -> np.ndarray:
@@ -50,16 +54,12 @@ def example_clips(competition: Competition, files: pd.DataFrame, example: str = 
     }
 
 
-def _panels(images: dict[str, torch.Tensor], recipe: Recipe, title: str, one_scale: bool) -> Figure:
-    figure, panels = canvas(len(images) // 2, 2, (11, 0.5 + len(images)), sharex=True, sharey=True)
-    first = next(iter(images.values()))
-    for axes, (name, image) in zip(panels.flat, images.items()):
-        low, high = np.quantile(first if one_scale else image, [0.01, 0.999])
-        draw_bands(axes, image.numpy(), recipe.spectrogram, vmin=low, vmax=high)
-        axes.set(title=name, xlabel="seconds")
-        axes.label_outer()
-    figure.suptitle(text(title))
-    return figure
+def _panel(
+    axes: Axes, image: torch.Tensor, recipe: Recipe, title: str, limits: Sequence[float], cmap: str = "magma"
+) -> None:
+    draw_bands(axes, image.numpy(), recipe.spectrogram, limits, cmap=cmap)
+    axes.set(title=title, xlabel="seconds")
+    axes.label_outer()
 
 
 def _parts(recipe: Recipe, **overrides: float) -> tuple[FrontEnd, torch.nn.Module]:
@@ -81,21 +81,38 @@ def front_end_stages(clip: np.ndarray, recipe: Recipe, title: str) -> Figure:
         "3. Median subtracted" + " (off in this recipe)" * (recipe.median == "off"): frontend.denoise(mel),
         "4. Each band standardised": frontend.normalise(mel),
     }
-    return _panels({name: image[0] for name, image in images.items()}, recipe, title, one_scale=False)
+    figure, panels = canvas(2, 2, (11, 4.5), sharex=True, sharey=True)
+    for axes, (name, (image,)) in zip(panels.flat, images.items()):
+        _panel(axes, image, recipe, name, np.quantile(image, _SHOWN).tolist())
+    figure.suptitle(text(title))
+    return figure
 
 
 @torch.no_grad()
 def spectral_augmentations(clip: np.ndarray, recipe: Recipe, title: str) -> Figure:
-    """The compressed spectrogram under each augmentation alone: the strongest of a few draws."""
+    """The compressed spectrogram under each augmentation alone (the strongest of a few draws), and what changed."""
     recipe = recipe.replace(median="off", compression_a=recipe.compression_a or -0.5)  # 0 cannot be warped
-    waves, images = torch.tensor(clip).expand(_DRAWS, -1), dict[str, torch.Tensor]()
-    for setting in [{}, *({name: value} for name, value in _SPECTRAL.items())]:
+
+    def draws(**setting: float) -> torch.Tensor:
         frontend, masking = _parts(recipe, **setting)
         torch.manual_seed(0)
-        drawn = masking(frontend.denoise(frontend.mel(waves))[:, None])[:, 0]
-        change = (drawn - images.get("None", drawn)).abs().sum((1, 2))
-        images[", ".join(f"{name} = {value}" for name, value in setting.items()) or "None"] = drawn[change.argmax()]
-    return _panels(images, recipe, title, one_scale=True)
+        return masking(frontend.denoise(frontend.mel(torch.tensor(clip).expand(_DRAWS, -1)))[:, None])[:, 0]
+
+    plain = draws()[0]
+    limits = np.quantile(plain, _SHOWN).tolist()
+    figure, panels = canvas(1 + len(_SPECTRAL), 2, (11, 10), sharex=True, sharey=True)
+    _panel(panels[0, 0], plain, recipe, "None", limits)
+    panels[0, 1].remove()
+    for (left, right), (name, value) in zip(panels[1:], _SPECTRAL.items()):
+        change = max(draws(**{name: value}) - plain, key=torch.norm)
+        _panel(left, plain + change, recipe, f"{name} = {value}", limits)
+        # On a scale of its own: beside a call's 60 dB, the 6 dB of damping cannot be seen.
+        most = max(float(change.abs().quantile(0.98)), 1e-6)
+        _panel(
+            right, change, recipe, f"The change, from {-most:.2g} (blue) to {most:+.2g} (red)", (-most, most), "RdBu_r"
+        )
+    figure.suptitle(text(title))
+    return figure
 
 
 def show_mixes(clips: dict[str, np.ndarray], noise_dir: StrPath | None = None) -> None:

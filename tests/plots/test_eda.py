@@ -2,6 +2,7 @@
 
 import io
 
+import matplotlib.image
 import numpy as np
 import pandas as pd
 import pytest
@@ -68,6 +69,36 @@ def test_pictures_count_right_and_names_stay_text(flawed):
     assert figures[data.co_occurrence].axes[0].images[0].get_array().filled(0).tolist() == [[0, 6], [6, 0]]
 
 
+def test_the_rarest_classes_are_named(flawed):
+    rarest = data.class_balance(flawed).axes[-1]
+    assert [label.get_text()[-1] for label in rarest.get_yticklabels()] == ["c", "b", "a"]
+    assert all(label.get_text().startswith("<b>") for label in rarest.get_yticklabels())
+    assert [bar.get_width() for bar in rarest.patches] == [0, 2, 7]
+
+
+def test_the_map_shows_land(flawed):
+    figure = data.places(flawed)
+    world, picture = figure.axes[0], io.BytesIO()
+    figure.savefig(picture, format="png", dpi=figure.dpi)
+    pixels = matplotlib.image.imread(io.BytesIO(picture.getvalue()))[::-1, :, 0]
+    land = {"Pantanal": (-57, -18), "Siberia": (110, 63), "Alaska": (-157, 66), "Antarctica": (-120, -81)}
+    sea = {"Atlantic": (-35, 30), "Pacific": (-130, -16), "Norwegian Sea": (-5, 68), "Indian Ocean": (80, -18)}
+    for name, place in (land | sea).items():
+        x, y = world.transData.transform(place).astype(int)
+        assert (pixels[y, x] < 0.97) == (name in land), name
+
+
+@pytest.mark.parametrize("recipe", ["cpu", "vanilla"])
+def test_each_augmentation_shows_a_visible_change(demo, recipe):
+    clip = stages.loudest_clip(demo.recordings["path"][0])
+    plain, *images = (
+        axes.images[0] for axes in stages.spectral_augmentations(clip, kitlib.get_recipe(recipe), "").axes
+    )
+    for augmented, change in zip(images[::2], images[1::2], strict=True):
+        np.testing.assert_allclose(change.get_array(), augmented.get_array() - plain.get_array(), atol=1e-4)
+        assert (change.to_rgba(change.get_array())[..., :3].min(axis=2) < 0.6).mean() > 0.02  # far from white
+
+
 def test_the_example_can_be_chosen(flawed):
     files = scan_files(flawed)
     clips = stages.example_clips(flawed, files, "b")
@@ -75,7 +106,7 @@ def test_the_example_can_be_chosen(flawed):
     title, clip = next(iter(clips.items()))
     figure = stages.spectral_augmentations(clip, kitlib.get_recipe("vanilla"), title)
     figure.savefig(io.BytesIO(), dpi=20)
-    plain, *changed = (axes.images[0].get_array() for axes in figure.axes)
+    plain, *changed = (axes.images[0].get_array() for axes in [figure.axes[0], *figure.axes[1::2]])
     assert len(changed) == 5 and not any(np.allclose(plain, image) for image in changed)
     with pytest.raises(kitlib.KitError, match="'gone' is not"):
         stages.example_clips(flawed, files, "gone")
