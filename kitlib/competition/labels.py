@@ -27,6 +27,12 @@ def class_spelling(classes: Sequence[str]) -> Callable[[str], str]:
     return lambda name: name if name in exact else by_fold.get(folded(name), name)
 
 
+def recording_id(name: object) -> str:
+    """What tells recordings apart: a file's name, without its folders or an audio suffix."""
+    path = Path(str(name).replace("\\", "/"))
+    return path.stem if audio.is_audio(path.name) else path.name
+
+
 def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
     """Cells such as `['a', 'b']`, `a;b`, `a b`, `['']` or `nocall` as tuples of names, each name once."""
     spell, known, cells, parsed = class_spelling(classes), set(classes), list(cells), {}

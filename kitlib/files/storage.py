@@ -6,9 +6,11 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from kitlib.base.errors import KitError, listing
 
@@ -83,6 +85,11 @@ def atomic_folder(folder: StrPath, kind: str) -> Iterator[Path]:
     version does not have are the user's, and move along.
     """
     folder = Path(folder).resolve()
+    with lock(folder):
+        yield from _replace_folder(folder, kind)
+
+
+def _replace_folder(folder: Path, kind: str) -> Iterator[Path]:
     recover(folder)
     present = {path.name for path in folder.glob("*")} - {"dataset-metadata.json", ".DS_Store", ".ipynb_checkpoints"}
     if folder.is_file() or (present and f"{kind}.json" not in present):
@@ -109,7 +116,14 @@ def recover(folder: Path) -> None:
     """Put a folder back whose replacement was killed between its two renames."""
     previous = folder.with_name(f".{folder.name}.previous")
     if previous.exists() and not folder.exists():
-        previous.rename(folder)
+        with suppress(filelock.Timeout), lock(folder).acquire(timeout=0):  # its writer may be alive after all
+            previous.rename(folder)
+
+
+def lock(path: Path) -> filelock.BaseFileLock:
+    """Keeps other processes from changing a file or folder. It ends with its process, however that ends."""
+    path = path.resolve()
+    return filelock.FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
 
 
 def write_document(path: StrPath, content: dict[str, Any]) -> None:

@@ -169,7 +169,7 @@ def test_bad_arguments_and_foreign_folders_are_refused(demo, tmp_path):
     ]:
         with pytest.raises(KitError, match=message):
             kitlib.train(demo, RECIPE, folder, **options)
-    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+    assert [path.name for path in tmp_path.glob("[!.]*")] == ["thesis.txt"]
 
 
 class TwoHeads(nn.Module):
