@@ -1,10 +1,12 @@
 """Stored things: format versions, atomic replacement, and paths that stay inside their folder."""
 
+import errno
 import hashlib
 import json
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,6 +18,7 @@ from kitlib.base.errors import KitError, listing
 
 StrPath = str | os.PathLike[str]
 FORMAT = 1
+_PARTIAL, _FULL_BYTES = ".partial-", 1 << 16
 _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.([/\\]|$)|\x00")
 
 
@@ -66,15 +69,35 @@ def file_version(path: StrPath) -> list[object]:
 def atomic_file(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it is written in full."""
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.stem}.partial{path.suffix}")
+    scratch = path.with_name(f"{_PARTIAL}{uuid.uuid4().hex}{path.suffix}")  # two processes may write one file
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        with _naming_a_full_disk(path, scratch):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch.touch()
+            usual = scratch.stat().st_mode
+            yield scratch
+            with suppress(OSError):  # a memory card knows no modes
+                scratch.chmod(usual)  # safetensors writes files that only their owner can read
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming_a_full_disk(target: Path, scratch: Path) -> Iterator[None]:
+    try:
+        yield
+    except KitError:
+        raise
+    except Exception as error:  # each library has an error of its own for this, and few name the file
+        stated = any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+        if not stated and not (scratch.exists() and shutil.disk_usage(scratch).free < _FULL_BYTES):
+            raise
+        if written := [path for path in scratch.rglob("*") if path.is_file()]:
+            target /= max(written, key=lambda path: path.stat().st_mtime_ns).relative_to(scratch)
+        raise KitError(f"{target} could not be written, because the disk is full: {error}") from error
 
 
 @contextmanager
@@ -91,15 +114,18 @@ def atomic_folder(folder: StrPath, kind: str) -> Iterator[Path]:
 
 def _replace_folder(folder: Path, kind: str) -> Iterator[Path]:
     recover(folder)
+    for leftover in folder.glob(f"{_PARTIAL}*"):  # of a writer that was killed
+        leftover.unlink(missing_ok=True)
     present = {path.name for path in folder.glob("*")} - {"dataset-metadata.json", ".DS_Store", ".ipynb_checkpoints"}
     if folder.is_file() or (present and f"{kind}.json" not in present):
         raise KitError(f"{folder} is not a {kind} folder, and holds {listing(sorted(present))}. Use an empty one.")
     scratch, previous = folder.with_name(f".{folder.name}.partial"), folder.with_name(f".{folder.name}.previous")
     for leftover in (scratch, previous):
         shutil.rmtree(leftover, ignore_errors=True)
-    scratch.mkdir(parents=True)
     try:
-        yield scratch
+        with _naming_a_full_disk(folder, scratch):
+            scratch.mkdir(parents=True)
+            yield scratch
         if folder.exists():
             ours = _read_json(folder / f"{kind}.json").get("files", []) if present else []
             for path in folder.iterdir():
