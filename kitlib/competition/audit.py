@@ -14,7 +14,6 @@ from kitlib.competition.folds import ALWAYS_TRAIN, recording_folds
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
 
-SILENT_PEAK = 1e-4  # -80 dBFS
 CHECKS = (
     "missing file",
     "unreadable file",
@@ -62,7 +61,7 @@ def _inspect(path: str, whole: bool) -> tuple[float, bytes, str, str]:
             peak = max(peak, np.abs(block).max(initial=0))
     except AudioError as error:
         return np.nan, b"", "unreadable file", error.cause
-    if peak < SILENT_PEAK:
+    if peak < audio.SILENT_PEAK:
         return (seconds, b"", "silent file", "nothing above -80 dBFS") if whole else _inspect(path, whole=True)
     return seconds, digest.digest(), "", ""
 

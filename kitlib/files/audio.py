@@ -2,85 +2,110 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import soxr
 
 from kitlib.base.errors import AudioError, KitError, listing
-from kitlib.files.containers import has_length, open_audio, read_frames
+from kitlib.files.decoders import open_audio
 from kitlib.files.storage import StrPath, as_paths
 
 RATE = 32_000
-SUFFIXES = (".ogg", ".oga", ".opus", ".wav", ".flac", ".mp3", ".aif", ".aiff")
-# libsndfile cannot decode these. They are found all the same, so that they are listed rather than passed over.
-_UNREADABLE = (".m4a", ".aac", ".wma")
-# libsndfile lands on the wrong sample inside the last Ogg page, which holds at most 255 packets of 1024 samples.
-_LAST_PAGE = 255 * 1024
+SILENT_PEAK = 1e-4  # -80 dBFS
+_AUDIO_NAME = re.compile(
+    r"[^.].*\.(wave?|bwf|[rb][fw]64|w64|aif[fc]?|au|snd|caf|flac|wv|ape|tta|og[gav]|opus|spx|mp[234]|mpga|m4[abv]|aac"
+    r"|3g[pa2]|3gpp|amr|awb|wm[av]|asf|mk[av]|web[ma]|mov|avi|mpe?g|mts|ac3"
+    r"|wac|w4v|sud)",  # only their makers decode these three. They are found so that they are listed as unreadable
+    re.IGNORECASE | re.DOTALL,
+)
+_OTHER_NAME = re.compile(
+    r".*\.(txt|[ct]sv|md|log|json|xml|ya?ml|ini|db|sqlite.*|kml|gpx|png|jpe?g|gif|pdf|html?|xlsx?|docx?|py|ipynb)",
+    re.IGNORECASE,
+)
 _BLOCK_SAMPLES = 1 << 21
-# After a seek, the resampler needs a run-up, and MP3 needs the bits that earlier frames hold for later ones.
-_RESAMPLER_RUN_UP_S, _MP3_RUN_UP_S = 0.05, 2
+_RESAMPLER_RUN_UP_S = 0.05
+# Float files may hold integer-scaled samples; anything far above that would overflow the spectrogram.
+_LOUDEST = 1e6
+_CANCELLED = 0.2  # of the power that the mean of unrelated channels would have
 
 
 def is_audio(name: str) -> bool:
-    """Whether a file name is one of audio. Hidden files, such as macOS's `._` companions, are not."""
-    return name.lower().endswith(SUFFIXES + _UNREADABLE) and not name.startswith(".")
+    """Whether a file name is one of audio or video. Hidden files, such as macOS's `._` companions, are not."""
+    return bool(_AUDIO_NAME.fullmatch(name))
 
 
-def audio_in(folder: StrPath) -> list[Path]:
-    """The audio files in and below a folder, sorted. Empty if there is no such folder."""
+def could_be_audio(name: str) -> bool:
+    """True for any name but those of documents, tables and pictures."""
+    return not _OTHER_NAME.fullmatch(name)
+
+
+def files_in(folder: StrPath) -> list[Path]:
+    """The files in and below a folder, sorted, but for hidden ones. Empty if there is no such folder."""
     found, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(
             name for name in folders if name[0] != "." and os.path.realpath(Path(parent, name)) not in visited
         )
-        found += [Path(parent, name) for name in names if is_audio(name)]
+        found += [Path(parent, name) for name in names if name[0] != "."]
     return sorted(found)
 
 
-def find_audio(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+def audio_in(folder: StrPath, wanted: Callable[[str], bool] = is_audio) -> list[Path]:
+    """Those of `files_in` whose names are `wanted`."""
+    return [path for path in files_in(folder) if wanted(path.name)]
+
+
+def find_audio(paths: StrPath | Iterable[StrPath], wanted: Callable[[str], bool] = is_audio) -> list[Path]:
     """Files and folders as a list of files, each once. Finding none is an error."""
     given = as_paths(paths)
-    found = [file for path in given for file in (audio_in(path) if path.is_dir() else [path])]
+    found = [file for path in given for file in (audio_in(path, wanted) if path.is_dir() else [path])]
     found = [file for file in dict.fromkeys(found) if not file.name.startswith("._")]
     if not any(file.exists() for file in found):
-        raise KitError(f"No audio ({', '.join(SUFFIXES)}) was found in: {listing(given)}")
+        raise KitError(f"No audio was found in: {listing(given)}")
     return found
 
 
 def downmix(samples: np.ndarray) -> np.ndarray:
-    """(samples, channels) to (samples,)."""
-    return samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
+    """(samples, channels) to (samples,): their mean, or the loudest where they cancel, as miswired microphones do."""
+    channels = samples.shape[1]
+    if channels == 1:
+        return samples[:, 0]
+    by_channel = np.ascontiguousarray(samples.T)
+    mean, powers = by_channel.mean(axis=0), np.einsum("ij,ij->i", by_channel, by_channel)
+    cancel = np.einsum("i,i->", mean, mean) < _CANCELLED * powers.sum() / channels**2
+    return by_channel[powers.argmax()] if cancel else mean
+
+
+def _finite(samples: np.ndarray) -> np.ndarray:
+    if samples.min(initial=0) >= -_LOUDEST and samples.max(initial=0) <= _LOUDEST:  # False for NaN too
+        return samples
+    return np.nan_to_num(samples, nan=0, posinf=0, neginf=0).clip(-_LOUDEST, _LOUDEST)
 
 
 def duration(path: StrPath) -> float:
-    """Seconds, without decoding where that can be avoided. A damaged file may hold fewer."""
+    """Seconds, without decoding the file."""
     with open_audio(path) as file:
-        if not file.frames:
-            raise AudioError(path, "it holds no samples")
-        if has_length(file):
-            return file.frames / file.samplerate
-    return sum(len(block) for block in stream(path)) / RATE
+        return file.frames / file.rate
 
 
 def stream(path: StrPath, rate: int = RATE, mono: bool = True) -> Iterator[np.ndarray]:
     """Decode a file in blocks of about a minute, each (samples,), or (samples, channels) unless `mono`."""
     with open_audio(path) as file:
-        resampler = soxr.ResampleStream(file.samplerate, rate, 1 if mono else file.channels)
-        size, decoded, total, last = _BLOCK_SAMPLES // file.channels, 0, 0, False
-        while not last:
-            block = read_frames(file, size)
-            decoded, last = decoded + len(block), len(block) < size
+        resampler = soxr.ResampleStream(file.rate, rate, 1 if mono else file.channels)
+        size, decoded, total = _BLOCK_SAMPLES // file.channels, 0, 0
+        for block in map(_finite, file.blocks(0, size)):
+            decoded += len(block)
             block = downmix(block) if mono else block
-            if file.samplerate != rate:
-                block = resampler.resample_chunk(block, last=last)
+            if file.rate != rate:
+                block = resampler.resample_chunk(block, last=len(block) < size)
             total += len(block)
             if len(block):
                 yield block
-        # The decoder skips damaged Ogg pages without a word, which would shift all later times.
-        if file.format == "OGG" and has_length(file) and (lost_s := (file.frames - decoded) / file.samplerate) > 0.1:
+        if (lost_s := (file.frames - decoded) / file.rate) > file.most_lost_s:
             raise AudioError(path, f"it is damaged: {lost_s:.1f} s cannot be decoded")
     if not total:
         raise AudioError(path, "it holds no samples")
@@ -98,21 +123,23 @@ def read_excerpt(path: StrPath, start_s: float, length_s: float, mono: bool = Tr
     """
     first, length = round(start_s * RATE), round(length_s * RATE)
     with open_audio(path) as file:
-        rate = file.samplerate
+        rate, samples = file.rate, np.zeros((0, file.channels), np.float32)
         margin = 0 if rate == RATE else round(_RESAMPLER_RUN_UP_S * RATE)
         # Start on a sample that both rates share.
         lead = min(first, margin + (first - margin) % (RATE // math.gcd(rate, RATE)))
         start, frames = (first - lead) * rate // RATE, math.ceil((lead + length + margin) * rate / RATE)
-        if start >= file.frames:
-            start = frames = 0
-        early = {"OGG": file.frames - _LAST_PAGE, "MP3": start - _MP3_RUN_UP_S * rate}.get(file.format, start)
-        if landing := max(0, min(start, early)):
-            file.seek(landing)
-        samples = read_frames(file, start - landing + frames)[start - landing :]
+        if start < file.frames and frames:
+            samples = _finite(next(file.blocks(start, frames)))
     if rate != RATE:
         samples = soxr.resample(samples, rate, RATE)
     samples = samples[lead : lead + length]
     return downmix(samples) if mono else samples
+
+
+def is_silent(path: StrPath) -> bool:
+    """Whether nothing is above `SILENT_PEAK`, NaN counting as 0. It reads no further than the first sound."""
+    with open_audio(path) as file:
+        return not any(np.abs(_finite(block)).max(initial=0) >= SILENT_PEAK for block in file.blocks(0, file.rate))
 
 
 def loop(samples: np.ndarray, length: int) -> np.ndarray:

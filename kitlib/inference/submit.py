@@ -116,7 +116,7 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float) -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         if not files:
-            files = [Path(scratch, f"noise-{core}.flac") for core in range(usable_cores())]
+            files = [Path(scratch, f"noise-{core}.wav") for core in range(usable_cores())]
             for file in files:
                 soundfile.write(file, np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE), audio.RATE)
         with _workers(bundle, len(files)) as workers:

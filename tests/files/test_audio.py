@@ -2,7 +2,11 @@
 
 import io
 import os
+import struct
+import subprocess
+import sys
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -30,6 +34,16 @@ def encode(samples, container="WAV", rate=RATE, subtype=None, **options):
     with soundfile.SoundFile(content, "w", rate, samples.shape[1], subtype, format=container, **options) as file:
         for start in range(0, len(samples), rate):
             file.write(samples[start : start + rate])
+    return content.getvalue()
+
+
+def encode_by_ffmpeg(samples, container, codec):
+    content = io.BytesIO()
+    with av.open(content, "w", container) as file:
+        stream = file.add_stream(codec, RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1).astype(np.float32), "flt", "mono")
+        frame.rate, frame.pts = RATE, 0
+        file.mux(stream.encode(frame) + stream.encode(None))
     return content.getvalue()
 
 
@@ -91,6 +105,32 @@ def test_channels_are_averaged(save, channels):
     np.testing.assert_allclose(audio.load(save(encode(samples))), samples.mean(axis=1), atol=1e-7)
 
 
+@pytest.mark.parametrize("gain", [1, 0.99])
+def test_channels_that_cancel_give_the_louder_one(save, gain):
+    path = save(encode(noise(1) * [-gain, 1], subtype="FLOAT"))
+    for samples in (audio.load(path), audio.read_excerpt(path, 0, 1)):
+        np.testing.assert_array_equal(np.abs(samples), np.abs(noise(1)[:, 0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "container", "codec", "tolerance"),
+    [
+        ("a.M4A", "ipod", "aac", 0.03),
+        ("a.mp4", "mp4", "alac", 1e-4),
+        ("a.3gp", "3gp", "aac", 0.03),
+        ("a.wv", "wv", "wavpack", 0.01),
+        ("a.wave", "wav", "pcm_s16le", 1e-4),
+        ("a.w64", "w64", "pcm_u8", 0.01),
+        ("a.caf", "caf", "pcm_f32le", 1e-6),
+    ],
+)
+def test_what_phones_and_editors_write_is_found_and_read(save, tmp_path, name, container, codec, tolerance):
+    path = save(encode_by_ffmpeg(tone(3), container, codec), name)
+    assert audio.audio_in(tmp_path) == [path] and audio.duration(path) == pytest.approx(3, abs=0.04)
+    np.testing.assert_allclose(audio.load(path)[2000:90_000], tone(3)[2000:90_000], atol=tolerance)
+    np.testing.assert_allclose(audio.read_excerpt(path, 1.50025, 1), tone(3)[48_008:80_008], atol=tolerance)
+
+
 @pytest.mark.parametrize(
     ("container", "rate", "options", "tolerance"),
     [
@@ -132,6 +172,36 @@ def test_a_wav_with_a_wrong_data_size_is_read_whole(save, size, riff_too):
     assert_excerpts_are_slices(path, 0)
 
 
+@pytest.mark.parametrize("magic", [b"RF64", b"BW64"])
+@pytest.mark.parametrize("stated", [0, RATE // 2, 2 * RATE])
+def test_a_64_bit_wav_is_read_whole_whatever_it_states(save, magic, stated):
+    plain, unknown = encode(noise(2)), b"\xff" * 4
+    sizes = b"ds64" + struct.pack("<IQQQI", 28, 72 + 2 * stated, 2 * stated, stated, 0)
+    path = save(magic + unknown + b"WAVE" + sizes + plain[12:40] + unknown + plain[44:])
+    np.testing.assert_array_equal(audio.load(path), noise(2)[:, 0])
+    assert_excerpts_are_slices(path, 0)
+
+
+@pytest.mark.parametrize("seconds", [0.05, 1])
+def test_a_tag_after_a_flac_is_not_audio(save, seconds):
+    path = save(encode(noise(seconds), "FLAC") + b"TAG" + b"x" * 125)
+    np.testing.assert_array_equal(audio.load(path), noise(seconds)[:, 0])
+
+
+def test_what_follows_a_hole_in_a_flac_keeps_its_time(save):
+    samples = audio.load(save(replaced(encode(noise(3), "FLAC"), 60_000, bytes(4096))))
+    lost = samples != noise(3)[:, 0]
+    assert 0.05 < lost.sum() / RATE < 0.5 and not lost[-RATE:].any()
+
+
+@pytest.mark.parametrize("filling", [bytes(3000), b"\xff" * 3000, np.random.default_rng(0).bytes(3000)], ids=range(3))
+def test_an_mp3_goes_on_after_a_gap(save, filling):
+    content = encode(np.r_[np.zeros(3 * RATE), tone(1)], "MP3", bitrate_mode="CONSTANT", compression_level=0.5)
+    samples = audio.load(save(replaced(content, len(content) // 3, filling), "clip.mp3"))
+    assert len(samples) / RATE == pytest.approx(4, abs=0.3)
+    assert samples[-RATE // 2 : -RATE // 4].std() == pytest.approx(tone(1).std(), rel=0.1)
+
+
 @pytest.mark.parametrize("tail", [b"guan\x10\0\0\0" + b"GUANO|Version: 1", b"TAG" + b"x" * 125])
 def test_metadata_after_a_wav_is_not_audio(save, tail):
     assert len(audio.load(save(encode(noise(1)) + tail))) == RATE
@@ -167,7 +237,7 @@ def test_mp3s_that_were_joined_or_cut(save):
     assert audio.duration(cut) == len(audio.load(cut)) / RATE == pytest.approx(1, abs=0.15)
 
 
-@pytest.mark.parametrize("container", ["OGG", "WAV"])
+@pytest.mark.parametrize("container", ["OGG", "WAV", "FLAC", "RF64"])
 def test_a_truncated_file_gives_what_is_there(save, container):
     content = encode(noise(6), container)
     whole, path = audio.load(save(content, "whole")), save(content[: len(content) * 2 // 3], "cut")
@@ -188,7 +258,8 @@ def test_a_file_that_grew_is_looked_at_again(save):
         (lambda: b"", "not readable"),
         (lambda: b"<html>Not found</html>" * 20, "not readable"),
         (lambda: encode(noise(0)), "no samples"),
-        (lambda: encode(noise(1), "FLAC")[:-9000], "not readable"),
+        (lambda: replaced(encode(noise(6), "FLAC"), 50_000, bytes(120_000)), "damaged"),
+        (lambda: replaced(encode_by_ffmpeg(noise(12), "wv", "wavpack"), 50_000, bytes(90_000)), "not readable"),
         (lambda: replaced(encode(noise(6), "OGG"), 20_000, bytes(100)), "damaged"),
         (lambda: encode(noise(1), "OGG") + encode(noise(1), "OGG"), "chains several"),
         (lambda: encode(noise(1), "MP3") + encode(noise(1), "MP3", 44_100), "rate changes"),
@@ -201,11 +272,12 @@ def test_what_cannot_be_read_whole_is_refused_with_its_cause(save, make, cause):
         audio.load(save(make()))
 
 
-@pytest.mark.parametrize(("rate", "size", "cause"), [(4000, 1_500_000_000, "48 hours"), (RATE, 5 << 30, "4 GiB")])
-def test_limits_of_length(save, rate, size, cause):
-    path = save(replaced(encode(noise(0.1), rate=rate), 40, bytes(4)))
-    os.truncate(path, size)  # sparse: it takes no space
-    with pytest.raises(AudioError, match=cause):
+def test_a_wav_may_outgrow_its_header_but_not_48_hours(save):
+    path = save(replaced(encode(noise(0.1)), 40, bytes(4)))
+    os.truncate(path, 44 + 2 * RATE * 86_400)  # sparse: its 5.5 GB take no space
+    assert audio.duration(path) == 86_400
+    os.truncate(path, 44 + 2 * RATE * 49 * 3600)
+    with pytest.raises(AudioError, match="48 hours"):
         audio.duration(path)
 
 
@@ -222,6 +294,18 @@ def test_finding_files(save, tmp_path):
 def test_a_macos_companion_does_not_disturb_its_file(save, container):
     save(b"\0\5\26\7".ljust(4096, b"\0"), f"._clip.{container}")
     assert len(audio.load(save(encode(noise(1), container), f"clip.{container}"))) == RATE
+
+
+def test_a_competitions_files_are_read_without_ffmpeg(save):
+    paths = [save(encode(noise(1), container), container) for container in ("OGG", "WAV")]
+    code = "import sys; from kitlib.files import audio; [*map(audio.load, sys.argv[1:])]; sys.exit('av' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, *paths], check=True)
+
+
+def test_silence(save):
+    late = np.r_[np.zeros(3 * RATE), tone(0.1)]
+    forms = [late, late / 10_000, late * np.nan]
+    assert [audio.is_silent(save(encode(form, subtype="FLOAT"))) for form in forms] == [False, True, True]
 
 
 def test_finding_no_audio_is_an_error(save, tmp_path):

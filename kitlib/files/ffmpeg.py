@@ -1,0 +1,142 @@
+"""Decoding with FFmpeg, which reads any format, and goes by what a file holds rather than by its header."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+
+from kitlib.base.errors import AudioError
+
+Stream = Any  # PyAV's AudioStream, whose annotations leave its container and time base open
+_RUN_UP_S = 0.5  # after a seek, lossy codecs need the bits that earlier packets hold for later ones
+_JITTER_S, _LONGEST_GAP_S = 0.05, 1
+_MOST_STRAYS = 10  # packets at another rate: damage can look like a few
+
+
+class Source(NamedTuple):
+    path: Path
+    container: str | None  # FFmpeg's name for it, if it is known
+    ignore_length: bool  # read a WAV to the end of the file
+
+
+class FFmpeg:
+    """The first audio stream of a file, as a `Decoder`."""
+
+    most_lost_s: float = _LONGEST_GAP_S
+
+    def __init__(self, source: Source) -> None:
+        self.source, status = source, source.path.stat()
+        self.rate, self.channels, self.frames = _measure(source, status.st_size, status.st_ctime_ns)
+
+    def blocks(self, start: int, size: int) -> Iterator[np.ndarray]:
+        held, count = [np.zeros((0, self.channels), np.float32)], 0
+        for position, samples in _pieces(self.source, start, self.rate, self.channels):
+            held.append(samples[max(0, start - position) :])
+            count += len(held[-1])
+            while count >= size:
+                block, rest = np.split(np.concatenate(held), [size])
+                held, count = [rest], len(rest)
+                yield block
+        yield np.concatenate(held)
+
+
+@contextmanager
+def _open(source: Source, seek_s: float = 0) -> Iterator[Stream]:
+    """The stream, at a packet at or before `seek_s`."""
+    options = {
+        "protocol_whitelist": "file",  # a playlist could name an address
+        "max_probe_packets": "1",  # or a WAV is searched for hidden codecs, which takes longer than reading it
+        "ignore_length": str(int(source.ignore_length)),
+    }
+    try:
+        with av.open(str(source.path), "r", source.container, options, metadata_errors="ignore") as container:
+            streams = [stream for stream in container.streams.audio if stream.codec_context and stream.channels]
+            if not streams:
+                raise AudioError(source.path, "not readable as audio (no sound was found in it)")
+            if seek_s <= 0 or _seek(streams[0], seek_s):
+                yield streams[0]
+                return
+        with _open(source) as stream:
+            yield stream
+    except av.FFmpegError as error:
+        raise AudioError(source.path, f"not readable as audio ({error.strerror})") from error
+
+
+@functools.lru_cache(1 << 16)
+def _measure(source: Source, size: int, changed: int) -> tuple[int, int, int]:
+    """(rate, channels, frames) of a file of `size` bytes, from its last packets. `changed` keeps the cache fresh."""
+    with _open(source) as stream:
+        rate, channels, bits_per_s = stream.rate, stream.channels, stream.bit_rate or 1
+    # A seek past the end lands on the last packets, but in plain samples on none: there the size tells where they are.
+    for seek_s in (1e6, 8 * (size - 2**20) / bits_per_s, 0):
+        with _open(source, min(seek_s, 1e6)) as stream:
+            if stamps := [packet.pts for packet in _packets(stream) if packet.pts is not None]:
+                last = max(0, _position(stream, stamps[-1], rate))
+                ends = (position + len(samples) for position, samples in _pieces(source, last, rate, channels))
+                return rate, channels, max(ends, default=last)
+    return rate, channels, 0
+
+
+def _pieces(source: Source, start: int, rate: int, channels: int) -> Iterator[tuple[int, np.ndarray]]:
+    """Adjoining pieces from frame `start` or earlier on: the position of each, and its (frames, channels) samples."""
+    seek_s = start / rate - _RUN_UP_S
+    position, strays = None if seek_s > 0 else 0, 0
+    with _open(source, seek_s) as stream:
+        for frame in _frames(stream):
+            if frame.rate != rate:
+                if (strays := strays + 1) > _MOST_STRAYS:
+                    raise AudioError(source.path, "its rate changes midway. Convert it")
+                continue
+            stamp = _position(stream, frame.pts or 0, rate)
+            position = min(start, stamp) if position is None else position
+            if (gap := stamp - position) > _LONGEST_GAP_S * rate:
+                raise AudioError(source.path, f"it is damaged: {gap / rate:.1f} s cannot be decoded")
+            if gap > _JITTER_S * rate:  # silence keeps the later calls at their times
+                yield position, np.zeros((gap, channels), np.float32)
+                position = stamp
+            yield position, _samples(frame, channels)
+            position += frame.samples
+
+
+def _seek(stream: Stream, seconds: float) -> bool:
+    try:
+        stream.container.seek((stream.start_time or 0) + int(seconds / stream.time_base), stream=stream)
+    except av.FFmpegError:  # in some damaged files, and in those of one packet
+        return False
+    return True
+
+
+def _position(stream: Stream, stamp: int, rate: int) -> int:
+    return round((stamp - (stream.start_time or 0)) * stream.time_base * rate)
+
+
+def _packets(stream: Stream) -> Iterator[av.Packet]:
+    """The stream's packets. A broken one ends them, if it is the last of a file that was cut off."""
+    reach = 0
+    try:
+        for packet in stream.container.demux(stream):
+            reach = (packet.pos or 0) + 4 * packet.size
+            yield packet
+    except av.InvalidDataError:
+        if reach < stream.container.size:
+            raise
+
+
+def _frames(stream: Stream) -> Iterator[av.AudioFrame]:
+    for packet in _packets(stream):
+        with suppress(av.FFmpegError):  # a damaged packet leaves a gap in the time stamps
+            yield from stream.decode(packet)
+
+
+def _samples(frame: av.AudioFrame, channels: int) -> np.ndarray:
+    samples = frame.to_ndarray()
+    samples = samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1)
+    if samples.dtype.kind != "f":
+        samples = samples / np.float32(2 ** (frame.format.bits - 1)) - (samples.dtype.kind == "u")
+    if samples.shape[1] != channels:  # MP3s that were joined
+        samples = samples.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+    return samples.astype(np.float32, copy=False)
