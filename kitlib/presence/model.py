@@ -4,14 +4,24 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xgboost
 
-from kitlib.base.errors import KitError, listing_causes
+from kitlib.base.errors import KitError, check_choice, listing_causes
 from kitlib.files.audio import find_audio
-from kitlib.files.storage import StrPath, as_paths, atomic_folder, file_digest, read_document, recover, write_manifest
+from kitlib.files.storage import (
+    StrPath,
+    as_paths,
+    atomic_folder,
+    file_digest,
+    read_document,
+    recover,
+    relative_name,
+    write_manifest,
+)
 from kitlib.files.tables import write_table
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import ClipFeatures
@@ -19,13 +29,25 @@ from kitlib.presence.features import ClipFeatures
 WHOLE_FILE_S = 15
 
 
+class Classifier(NamedTuple):
+    booster: xgboost.Booster
+    trained_on: tuple[str, ...]  # the names of sets and competitions
+
+
 @dataclass(frozen=True)
 class PresenceModel:
-    """Says how likely it is that a bird, of any species, can be heard."""
+    """Says how likely it is that a bird, of any species, can be heard. Of its `iterates`, `keep` predicts."""
 
-    booster: xgboost.Booster
+    iterates: dict[str, Classifier]
+    keep: str
     features: ClipFeatures
-    trained_on: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_choice("iterate", self.keep, self.iterates)
+
+    @property
+    def trained_on(self) -> tuple[str, ...]:
+        return self.iterates[self.keep].trained_on
 
     def predict(self, paths: StrPath | Iterable[StrPath]) -> np.ndarray:
         """One probability per file, (files,), in the order given. A folder stands for its audio files, sorted.
@@ -42,28 +64,41 @@ class PresenceModel:
 
     def predict_clips(self, clips: pd.DataFrame) -> np.ndarray:
         """One probability per row of an `Extractor`'s table."""
-        return self.booster.inplace_predict(clips[self.features.columns].to_numpy()).astype(float).ravel()
+        booster = self.iterates[self.keep].booster
+        return booster.inplace_predict(clips[self.features.columns].to_numpy()).astype(float).ravel()
 
     def save(self, folder: StrPath, tables: Mapping[str, pd.DataFrame] | None = None) -> None:
-        """Replace `folder` with the model, and with each of `tables` as `<name>.csv`."""
+        """Replace `folder` with all iterates, and with each of `tables` as `<name>.csv`."""
         with atomic_folder(folder, "presence") as scratch:
-            (scratch / "model.json").write_bytes(self.booster.save_raw("json"))
+            entries = {}
+            for name, (booster, trained_on) in self.iterates.items():
+                path = scratch / _file_name(name, self.keep)
+                path.write_bytes(booster.save_raw("json"))
+                entries[name] = {"trained_on": trained_on, "sha256": file_digest(path)}
             for name, table in (tables or {}).items():
                 write_table(table, scratch / f"{name}.csv")
-            about = {"features": self.features.columns, "trained_on": self.trained_on}
-            digest = file_digest(scratch / "model.json")
-            write_manifest(scratch, "presence", {**dataclasses.asdict(self.features), **about, "sha256": digest})
+            about = {"features": self.features.columns, "keep": self.keep, **entries.pop(self.keep), "others": entries}
+            write_manifest(scratch, "presence", dataclasses.asdict(self.features) | about)
 
     @classmethod
-    def load(cls, folder: StrPath) -> "PresenceModel":
-        """Open a folder that `save` wrote. It holds only JSON and tables, and nothing in it is executed."""
+    def load(cls, folder: StrPath, keep: str = "") -> "PresenceModel":
+        """Open a folder that `save` wrote. Nothing in it is executed. `keep` names another iterate to predict with."""
         folder = Path(folder).expanduser()
         recover(folder)
         about = read_document(folder / "presence.json")
+        kept, iterates = about.get("keep", "saved"), {}
         try:
-            if file_digest(folder / "model.json") != about["sha256"]:
-                raise KitError("model.json is not the file that was saved")
-            booster = xgboost.Booster(model_file=bytearray((folder / "model.json").read_bytes()))
-            return cls(booster, ClipFeatures(about["rate"], tuple(about["percentiles"])), tuple(about["trained_on"]))
+            for name, entry in {kept: about, **about.get("others", {})}.items():
+                path = folder / _file_name(name, kept)
+                if file_digest(path) != entry["sha256"]:
+                    raise KitError(f"{path.name} is not the file that was saved")
+                booster = xgboost.Booster(model_file=bytearray(path.read_bytes()))
+                iterates[name] = Classifier(booster, tuple(entry["trained_on"]))
+            features = ClipFeatures(about["rate"], tuple(about["percentiles"]))
         except (OSError, KeyError, TypeError, ValueError) as error:
             raise KitError(f"The presence model in {folder} is damaged: {error}") from error
+        return cls(iterates, keep or kept, features)
+
+
+def _file_name(iterate: str, kept: str) -> str:
+    return "model.json" if iterate == kept else relative_name(f"model-{iterate}.json", "presence.json")

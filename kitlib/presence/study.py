@@ -18,7 +18,7 @@ from kitlib.base.parallel import in_threads
 from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath
 from kitlib.presence.clips import Extractor
-from kitlib.presence.model import PresenceModel
+from kitlib.presence.model import Classifier, PresenceModel
 from kitlib.presence.settings import LEARNERS, Settings
 from kitlib.presence.sources import weak_labels
 
@@ -30,6 +30,9 @@ TEST_SHARE, LONGEST_LABELLED_S = 0.25, 600
 class Fit(NamedTuple):
     classifier: Any
     rows: np.ndarray  # what it was trained on
+
+
+Trials = dict[tuple[str, str], list[tuple[Fit, np.ndarray]]]  # by protocol and test set: each split's fit and test rows
 
 
 def gather_clips(
@@ -133,6 +136,25 @@ class Study:
         left_out = self.sets if len(self.sets) > 1 else {}
         return dict(zip(left_out, in_threads(self.iterate, left_out.values(), "Leaving sets out")))
 
+    def _without(self, rows: np.ndarray) -> list[Fit]:
+        """The iterates without the recordings of some competition rows, which can return in a later competition."""
+        return self.iterate(self._among("group", set(self.clips["group"][rows & ~self.given])))
+
+    @cached_property
+    def _by_competition(self) -> dict[str, list[Fit]]:
+        names = self.clips["dataset"][~self.given].unique()
+        return {name: self._without(self._among("dataset", [name])) for name in names if len(names) > 1}
+
+    def _on_given_labels(self, stage: int) -> Trials:
+        splits = self._by_group[: self.settings.repeats[stage]]
+        trials = {
+            (HEADLINE, name): [(fits[stage], held & rows & self.original) for held, fits in splits]
+            for name, rows in {**({"all sets": self.given} if len(self.sets) > 1 else {}), **self.sets}.items()
+        }
+        for name, fits in self._by_set.items():
+            trials[LEFT_OUT, name] = [(fits[stage], self.sets[name] & self.original)]
+        return trials
+
     def _score(self, trials: Sequence[tuple[Fit, np.ndarray]]) -> dict[str, float]:
         """Means over (fit, test rows) pairs."""
         table = pd.DataFrame(
@@ -145,7 +167,7 @@ class Study:
         )
         return {**table.mean(), "test_auroc_std": table["test_auroc"].std(), "splits": len(trials)}
 
-    def _report(self, iterate: str, trials: dict[tuple[str, str], list[tuple[Fit, np.ndarray]]]) -> pd.DataFrame:
+    def _report(self, iterate: str, trials: Trials) -> pd.DataFrame:
         for (protocol, name), [(fit, test), *_] in trials.items():
             parts = {f"{protocol}: {name}": test, **({"training": fit.rows} if protocol == HEADLINE else {})}
             for label, rows in parts.items():
@@ -177,18 +199,13 @@ class Study:
         """One iterate under each protocol. The first row is the headline."""
         check_choice("iterate", iterate, ITERATES)
         stage, settings = ITERATES.index(iterate), self.settings
-        splits, everything = self._by_group[: settings.repeats[stage]], self.final[stage].rows
+        everything = self.final[stage].rows
 
         def at_random(repeat: int) -> tuple[Fit, np.ndarray]:
             test = np.random.default_rng([settings.seed, repeat]).random(len(self.y)) < TEST_SHARE
             return self._fit(everything & ~test, settings.trees[stage], settings.depths[stage]), everything & test
 
-        trials = {
-            (HEADLINE, name): [(fits[stage], held & rows & self.original) for held, fits in splits]
-            for name, rows in {**({"all sets": self.given} if len(self.sets) > 1 else {}), **self.sets}.items()
-        }
-        for name, fits in self._by_set.items():
-            trials[LEFT_OUT, name] = [(fits[stage], self.sets[name] & self.original)]
+        trials = self._on_given_labels(stage)
         name = "random rows, with copies and self-made labels" if stage else "random clips"
         trials[CARD, name] = list(in_threads(at_random, range(settings.repeats[stage]), "Fitting splits"))
         return self._report(iterate, trials)
@@ -198,26 +215,38 @@ class Study:
 
         By default a seeded quarter of the species is left out. The test labels are self-made, as on the card.
         """
-        pool, parts = self.clips[~self.given], {}
+        known = self.clips["species"][~self.given]
         for name in species:
-            check_choice("species to leave out", name, sorted(set(pool["species"])))
-        if pool["dataset"].nunique() > 1:
-            parts = {name: self._among("dataset", [name]) for name in pool["dataset"].unique()}
-        if names := list(species) or self._quarter(pool["species"], 0):
-            parts[f"{len(names)} species"] = self._among("species", names)
-        trials = {}
-        for name, rows in parts.items():
-            # A recording can return in a later competition.
-            fits = self.iterate(self._among("group", set(self.clips["group"][rows & ~self.given])))
-            trials[CARD_CHECK, f"{name}, self-made labels"] = [
-                (fits[2], rows & self.original & self.select(fits[1], 2))
-            ]
+            check_choice("species to leave out", name, sorted(set(known)))
+        parts = {name: (self._among("dataset", [name]), fits) for name, fits in self._by_competition.items()}
+        if names := list(species) or self._quarter(known, 0):
+            rows = self._among("species", names)
+            parts[f"{len(names)} species"] = rows, self._without(rows)
+        trials = {
+            (CARD_CHECK, f"{name}, self-made labels"): [(third, rows & self.original & self.select(second, 2))]
+            for name, (rows, (_, second, third)) in parts.items()
+        }
         return self._report("third", trials)
 
-    def model(self, iterate: str = "third") -> PresenceModel:
-        """An iterate that was fitted on everything."""
-        check_choice("iterate", iterate, ITERATES)
-        classifier, rows = self.final[ITERATES.index(iterate)]
-        return PresenceModel(
-            classifier.get_booster(), self.settings.features, tuple(self.clips["dataset"][rows].unique())
-        )
+    def ranking(self) -> pd.Series:
+        """Each iterate's mean test AUROC over the rows of `scores` whose labels came with the sets, the best first."""
+        means = {
+            name: pd.Series(
+                [self._score(pairs)["test_auroc"] for pairs in self._on_given_labels(stage).values()]
+            ).mean()
+            for stage, name in enumerate(ITERATES)
+        }
+        return pd.Series(means, name="mean AUROC on given labels").sort_values(ascending=False, kind="stable")
+
+    def model(self, keep: str = "best") -> PresenceModel:
+        """The iterates on everything, and the third without each competition, as `without-<its folder>`.
+
+        `keep` names the one that predicts. "best" is the first of `ranking`.
+        """
+        fits = dict(zip(ITERATES, self.final))
+        fits |= {f"without-{name}": third for name, (*_, third) in self._by_competition.items()}
+        iterates = {
+            name: Classifier(classifier.get_booster(), tuple(self.clips["dataset"][rows].unique()))
+            for name, (classifier, rows) in fits.items()
+        }
+        return PresenceModel(iterates, self.ranking().index[0] if keep == "best" else keep, self.settings.features)

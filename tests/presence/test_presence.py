@@ -133,6 +133,8 @@ def test_the_cards_protocol_flatters_random_labels_and_the_headline_does_not():
     clips = clips.loc[clips.index.repeat(4)].assign(copy=np.tile(range(4), 400), duration=5)
     auroc = Study(clips, settings).scores("second").set_index("protocol")["test_auroc"]
     assert auroc[HEADLINE] < 0.62 and auroc[CARD] > 0.95
+    grid = Study(clips, settings.replace(grid_trees=[20], grid_depths=[10])).grid("second").iloc[0]
+    assert (grid["test_auroc"], grid["test_clips"]) == (auroc[HEADLINE], 100)  # the grid has the headline's splits
 
 
 def test_scores_count_only_given_labels_and_no_copies(study):
@@ -148,6 +150,41 @@ def test_a_recording_in_two_competitions_is_left_out_of_both(study):
     again = study.clips[~study.given].assign(dataset="next year")
     checks = Study(pd.concat([study.clips, again], ignore_index=True), SETTINGS).last_check()
     assert list(checks["train_clips"][:2]) == [study.given.sum()] * 2
+
+
+def made_up(rng, dataset, labels, signal, given=True):
+    """Clips whose first feature is `signal` plus noise."""
+    clips = pd.DataFrame(rng.normal(size=(len(labels), 24)), columns=SETTINGS.features.columns)
+    clips.iloc[:, 0] += signal
+    groups = dataset + clips.index.astype(str)
+    return clips.assign(label=labels, dataset=dataset, group=groups, given=given, copy=0, duration=5, species="")
+
+
+@pytest.mark.parametrize("weak_labels_help", [False, True])
+def test_the_iterate_that_is_best_on_given_labels_predicts_and_all_are_saved(tmp_path, weak_labels_help):
+    rng, few, many = np.random.default_rng(0), np.arange(80) % 2, np.arange(2000) % 2
+    sets = [made_up(rng, name, few, 1.5 * few) for name in "ab"]
+    weak = made_up(rng, "c", many, 1.5 * (many if weak_labels_help else 1 - many), given=False)
+    study = Study(pd.concat([*sets, weak], ignore_index=True), SETTINGS.replace(short_s=[15, 15], depths=[5, 2, 2]))
+    study.model().save(tmp_path)
+    model = PresenceModel.load(tmp_path)
+    assert (model.keep == "first") != weak_labels_help
+    new = made_up(rng, "new", many, 1.5 * many)
+    assert measure(many, model.predict_clips(new))["auroc"] > 0.7
+    for name, fit in zip(["first", "second", "third"], study.final):
+        expected = fit.classifier.predict_proba(new.iloc[:, :24].to_numpy())[:, 1]
+        np.testing.assert_allclose(PresenceModel.load(tmp_path, name).predict_clips(new), expected)
+    with pytest.raises(KitError, match="Did you mean 'third'"):
+        PresenceModel.load(tmp_path, "thrid")
+
+
+def test_the_cards_model_without_one_competition_is_saved(tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(100) % 2
+    parts = [made_up(rng, name, labels, 3 * labels, given=name == "a") for name in ("a", "2024", "2025")]
+    Study(pd.concat(parts, ignore_index=True), SETTINGS).model("without-2025").save(tmp_path)
+    model, never = PresenceModel.load(tmp_path), Study(pd.concat(parts[:2], ignore_index=True), SETTINGS).model("third")
+    assert model.trained_on == ("a", "2024") and PresenceModel.load(tmp_path, "third").trained_on[-1] == "2025"
+    np.testing.assert_array_equal(model.predict_clips(parts[2]), never.predict_clips(parts[2]))
 
 
 def test_the_cap_is_seeded(sets, demo):
@@ -230,6 +267,9 @@ def test_notebook(demo, tmp_path):
     assert len(pd.read_csv(folder / "grid_first.csv")) == 6
     assert set(pd.read_csv(folder / "scores.csv")["iterate"]) == {"first", "second", "third"}
     assert PresenceModel.load(folder).predict(birds["path"][:3]).shape == (3,)
+    given = pd.read_csv(folder / "scores.csv").query("protocol in [@HEADLINE, @LEFT_OUT]")
+    model, means = PresenceModel.load(folder), given.groupby("iterate")["test_auroc"].mean()
+    assert model.keep == means.idxmax() and set(model.iterates) == set(means.index)
 
 
 def test_first_iterate_across_days_of_a_real_garden(real_data):
