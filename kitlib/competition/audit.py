@@ -79,7 +79,8 @@ def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 5) -> pd
         else:
             bad = own[own["problem"] != ""]
             findings += zip(bad["problem"], [_short(path, competition) for path in bad["path"]], bad["detail"])
-    strays = set(audio.audio_in(competition.folder / competition.edition.audio_dir)) - set(map(Path, files["path"]))
+    on_disk = audio.audio_in(competition.folder / competition.edition.audio_dir, audio.could_be_audio)
+    strays = set(on_disk) - {*map(Path, files["path"]), *competition.backgrounds}
     findings += [("file not in the table", _short(path, competition), "never used") for path in sorted(strays)]
     findings += [("label outside the class list", *entry) for entry in competition.foreign_labels.items()]
 

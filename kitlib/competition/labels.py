@@ -3,26 +3,30 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import listing
+from kitlib.competition.annotated import annotated_windows
 from kitlib.competition.editions import Edition
 from kitlib.files import audio
 from kitlib.files.storage import relative_name
-from kitlib.files.tables import read_table, refuse_cells, seconds
+from kitlib.files.tables import folded, read_table, refuse_cells, seconds
 
-_SOUNDSCAPE_NAME = re.compile(r"(?P<site>[^_]+)_(?P<day>\d{8})(?:_(?P<hour>\d\d)\d{4})?$")
+_DATED_NAME = re.compile(
+    r"""(?: (?P<site>[^_]+) (?:_0\+1|_[-_][01][-_])? _ | ^(?=\d{8}_) )  # a Song Meter adds its channels
+        (?P<day>\d{8})
+        (?: [_$] (?P<clock>\d{6}) (?:_\d{3}|T|_SYNC)? )?$  # $ for a clock set by GPS; T for a triggered AudioMoth""",
+    re.VERBOSE,
+)
+_OLD_AUDIOMOTH_NAME = re.compile(r"[56][0-9A-F]{7}\.WAV")  # Unix time in hexadecimal
 
 
 def class_spelling(classes: Sequence[str]) -> Callable[[str], str]:
     """A function from a name in any letter case or Unicode form to its spelling in `classes`. Others stay."""
-
-    def folded(name: str) -> str:
-        return unicodedata.normalize("NFC", name).casefold()
-
     exact, by_fold = set(classes), {folded(name): name for name in classes}
     return lambda name: name if name in exact else by_fold.get(folded(name), name)
 
@@ -58,12 +62,31 @@ def label_matrix(labels: Iterable[Sequence[str]], classes: Sequence[str]) -> np.
 
 
 def read_windows(
-    folder: Path, edition: Edition, classes: list[str], files: list[str], notes: list[str]
+    folder: Path, edition: Edition, taxonomy: pd.DataFrame, files: list[str], notes: list[str]
 ) -> pd.DataFrame:
-    """The labelled windows: `file`, `start`, `end` (seconds) and `labels`, which is empty for no call."""
-    path = folder / edition.labels_table
-    if not path.exists():
-        return pd.DataFrame({"file": pd.Series(dtype=object), "start": 0.0, "end": 0.0, "labels": None})
+    """The labelled windows: `file`, `start`, `end` (seconds) and `labels`, which is empty for no call.
+
+    They come from the edition's table of labels, and from the tables that lie beside the soundscapes `files`.
+    """
+    path, classes = folder / edition.labels_table, list(taxonomy.index)
+    listed = _united(pd.DataFrame(columns=["file", "start", "end", "labels"]))
+    if path.exists():
+        listed = _listed_windows(path, edition, classes, files, notes)
+    annotated = annotated_windows(folder / edition.soundscape_dir, taxonomy, edition.window_s, notes)
+    windows = _united(pd.concat([listed, annotated])) if len(annotated) else listed
+    if foreign := sorted({name for labels in windows["labels"] for name in labels} - set(classes)):
+        notes.append(f"Soundscape labels outside the class list cannot be predicted: {listing(foreign)}.")
+    return windows
+
+
+def _united(rows: pd.DataFrame) -> pd.DataFrame:
+    rows = rows.astype({"start": float, "end": float})
+    return rows.groupby(["file", "start", "end"])["labels"].agg(unite_labels).reset_index()
+
+
+def _listed_windows(
+    path: Path, edition: Edition, classes: list[str], files: list[str], notes: list[str]
+) -> pd.DataFrame:
     if edition.form == "labels":
         table = read_table(path, ["site", "audio_id", "seconds", "birds"])
         refuse_cells(table, "birds", table["birds"] == "", "is empty. Write nocall for a window with no call")
@@ -71,18 +94,17 @@ def read_windows(
         names, cells, end = ids + "_" + table["site"], table["birds"], seconds(table, "seconds")
         start = end - edition.window_s
         refuse_cells(table, "seconds", start < 0, f"is not the end of a {edition.window_s:g} s window")
-        on_disk = {"_".join(Path(file).stem.split("_")[:2]).lower(): file for file in files}
+        on_disk = {folded("_".join(Path(file).stem.split("_")[:2])): file for file in files}
     else:
         table = read_table(path, ["filename", "start", "end", "primary_label"])
         names, cells = table["filename"], table["primary_label"]
         start, end = seconds(table, "start"), seconds(table, "end")
         refuse_cells(table, "end", end <= start, "is not after its start")
-        on_disk = {key.lower(): file for file in files for key in (file, Path(file).stem)}
+        on_disk = {folded(key): file for file in files for key in (file, Path(file).stem)}
     names = [relative_name(name, f"{path}, line {line}") for line, name in names.items()]
-    rows = pd.DataFrame({"file": [on_disk.get(name.lower(), name) for name in names], "start": start, "end": end})
+    rows = pd.DataFrame({"file": [on_disk.get(folded(name), name) for name in names], "start": start, "end": end})
     rows["labels"] = parse_labels(cells, classes)
-    united = rows.groupby(["file", "start", "end"])["labels"].agg(unite_labels)
-    windows = united.reset_index()
+    windows = _united(rows)
 
     if len(windows) < len(rows):
         notes.append(f"{path.name}: {len(rows) - len(windows)} rows repeat a window; each window counts once.")
@@ -91,23 +113,39 @@ def read_windows(
     counts = windows["file"].value_counts()
     if partial := int((counts < counts.max()).sum()):
         notes.append(f"{path.name}: {partial} files have fewer rows than others; a window without a row is unknown.")
-    if foreign := sorted({name for labels in windows["labels"] for name in labels} - set(classes)):
-        notes.append(f"{path.name}: labels outside the class list cannot be predicted: {listing(foreign)}.")
     return windows
 
 
-def soundscape_files(folder: Path) -> list[str]:
+def audio_names(folder: Path) -> list[str]:
     """The audio below `folder`, by relative name."""
     return [path.relative_to(folder).as_posix() for path in audio.audio_in(folder)]
 
 
 def parse_soundscape_name(file: str) -> tuple[str, str, float]:
-    """(site, day, hour) from names like `7019_COR_20190904` or `..._S22_20211231_201500`; else ("", "", NaN)."""
-    stem = Path(file).stem
-    if found := _SOUNDSCAPE_NAME.search(stem):
-        return found["site"], found["day"].lstrip("0"), float(found["hour"] or "nan")
-    found = re.fullmatch(r"\d+_([A-Za-z]+)", stem)
+    """(site, day, hour) from a competition's, a Song Meter's or an AudioMoth's file name; else ("", "", NaN).
+
+    The site is the recorder. Where a name has only the time, it is the folder of `file`.
+    """
+    if found := _dated_name(file):
+        site = found["site"] or Path(file).parent.name
+        return site, found["day"].lstrip("0"), float((found["clock"] or "")[:2] or "nan")
+    found = re.fullmatch(r"\d+_([A-Za-z]+)", Path(file).stem)
     return (found[1] if found else ""), "", np.nan
+
+
+def recorded_at(file: str) -> pd.Timestamp:
+    """When a recording starts, by the recorder's clock. NaT unless its name gives both day and time."""
+    found = _dated_name(file)
+    if not (found and found["clock"]):
+        return pd.NaT
+    return pd.to_datetime(found["day"] + found["clock"], format="%Y%m%d%H%M%S", errors="coerce")
+
+
+def _dated_name(file: str) -> re.Match[str] | None:
+    stem = Path(file).stem
+    if _OLD_AUDIOMOTH_NAME.fullmatch(Path(file).name):
+        stem = f"{datetime.fromtimestamp(int(stem, 16), UTC):%Y%m%d_%H%M%S}"
+    return _DATED_NAME.search(unicodedata.normalize("NFC", stem))
 
 
 def describe_soundscapes(folder: Path, files: list[str], windows: pd.DataFrame) -> pd.DataFrame:

@@ -8,19 +8,20 @@ from typing import Any
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
+from kitlib.competition.annotated import BACKGROUND_NAMES
 from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
 from kitlib.competition.folds import recordist_groups, soundscape_groups
 from kitlib.competition.labels import (
+    audio_names,
     class_spelling,
     describe_soundscapes,
     parse_labels,
     read_windows,
-    soundscape_files,
     unite_labels,
 )
 from kitlib.files import audio
 from kitlib.files.storage import StrPath, relative_name
-from kitlib.files.tables import numbers, read_table, refuse_cells
+from kitlib.files.tables import folded, numbers, read_table, refuse_cells
 
 _NAME_COLUMNS = ["common_name", "scientific_name", "class_name"]
 
@@ -39,6 +40,7 @@ class Competition:
     taxonomy : indexed by class: `common_name`, `scientific_name`, `class_name` (the taxon, such as Aves).
     soundscapes : `file`, `path`, `id`, `site`, `day`, `hour`, `labelled`, and `group`: a site, or its day.
     windows : the labelled windows: `file`, `start`, `end` (seconds), `labels` (a tuple, empty for no call).
+    backgrounds : in a folder per species, the recordings in Noise, Background, Other and Silence, which are no class.
     foreign_labels : the names in the tables that are outside the class list, each with where it stands.
     notes : what was odd in the tables, and what was done about it.
     """
@@ -51,6 +53,7 @@ class Competition:
     taxonomy: pd.DataFrame = field(repr=False)
     soundscapes: pd.DataFrame = field(repr=False)
     windows: pd.DataFrame = field(repr=False)
+    backgrounds: list[Path] = field(repr=False)
     foreign_labels: dict[str, str] = field(repr=False)
     notes: list[str] = field(repr=False)
 
@@ -63,6 +66,11 @@ class Competition:
     def takes_submissions(self) -> bool:
         """False for a folder of one's own recordings, which has nothing to score."""
         return any((self.folder / name).exists() for name in ("sample_submission.csv", self.edition.test_dir))
+
+    @property
+    def names(self) -> dict[str, list[str]]:
+        """The common and the scientific name of each class."""
+        return dict(zip(self.classes, self.taxonomy[["common_name", "scientific_name"]].to_numpy().tolist()))
 
     def whole_windows(self) -> pd.DataFrame:
         """The labels on the edition's grid: `path`, `start`, `end` (seconds), `labels`.
@@ -100,26 +108,32 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
         raise KitError(f"The data folder {folder} does not exist.")
     sample, notes = read_sample(folder), list[str]()
     edition = (recognise(folder, sample) or SPECIES_FOLDERS).replace(**settings)
-    table = _read_train_table(folder, edition) if edition.year else _list_species_folders(folder)
+    if not edition.year:
+        _check_species_folders(folder)
+    table, backgrounds = (_read_train_table(folder, edition), []) if edition.year else list_species_folders(folder)
+    if backgrounds:
+        names = listing(sorted({path.relative_to(folder).parts[0] for path in backgrounds}))
+        notes.append(f"{names}: these {len(backgrounds):,} recordings are background, and no class.")
     taxa = read_table(folder / "taxonomy.csv", ["primary_label"]) if (folder / "taxonomy.csv").exists() else table
     if sample is not None and edition.form == "columns":
         classes = [name for name in sample.columns if name != "row_id"]
     else:
         classes = sorted(set(taxa["primary_label"]) - {""})
-    files = soundscape_files(folder / edition.soundscape_dir) if edition.year else []
+    files = audio_names(folder / edition.soundscape_dir)
     if not classes:  # only the soundscapes' table is there
-        classes = sorted(set().union(*read_windows(folder, edition, [], files, [])["labels"]))
+        classes = sorted(set().union(*read_windows(folder, edition, _taxonomy(taxa, [], edition), files, [])["labels"]))
     if not classes:
         raise KitError(f"{folder} names no classes: {edition.train_table} is missing or empty.")
 
     recordings, foreign = _clean_recordings(table, folder, edition, classes, notes)
-    windows = read_windows(folder, edition, classes, files, notes)
+    taxonomy = _taxonomy(taxa, classes, edition)
+    windows = read_windows(folder, edition, taxonomy, files, notes)
     foreign |= dict.fromkeys(sorted(set().union(*windows["labels"]) - {*classes, *foreign}), edition.labels_table)
     soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
     recordings["group"], soundscapes["group"] = recordist_groups(recordings), soundscape_groups(soundscapes)
     scored = read_scored_classes(folder) or classes
-    taxonomy = _taxonomy(taxa, classes, edition)
-    return Competition(folder, edition, classes, scored, recordings, taxonomy, soundscapes, windows, foreign, notes)
+    tables = recordings, taxonomy, soundscapes, windows
+    return Competition(folder, edition, classes, scored, *tables, backgrounds, foreign, notes)
 
 
 def _read_train_table(folder: Path, edition: Edition) -> pd.DataFrame:
@@ -131,18 +145,30 @@ def _read_train_table(folder: Path, edition: Edition) -> pd.DataFrame:
     return table
 
 
-def _list_species_folders(folder: Path) -> pd.DataFrame:
-    children = [
-        child for child in sorted(folder.iterdir()) if child.is_dir() and not child.name.startswith((".", "__"))
-    ]
+def _sub_folders(folder: Path) -> list[Path]:
+    children = [child for child in folder.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))]
+    return sorted(child for child in children if child.name != SPECIES_FOLDERS.soundscape_dir)
+
+
+def _check_species_folders(folder: Path) -> None:
+    children = _sub_folders(folder)
     with_audio = [child for child in children if any(audio.is_audio(file.name) for file in child.iterdir())]
     if len(with_audio) < max(2, len(children) / 2):
         raise KitError(
             f"{folder} is not a competition folder: it has no sample_submission.csv, train.csv or "
             "train_metadata.csv, and it is not a folder with audio directly in a sub-folder per species."
         )
-    rows = [(child.name, file.relative_to(folder).as_posix()) for child in children for file in audio.audio_in(child)]
-    return pd.DataFrame(rows, columns=["primary_label", "filename"], dtype=object)
+
+
+def list_species_folders(folder: Path) -> tuple[pd.DataFrame, list[Path]]:
+    """A folder per species as a table of `primary_label` and `filename` (below `folder`), and its backgrounds."""
+    rows, backgrounds = [], []
+    for child in _sub_folders(folder):
+        if child.name.lower() in BACKGROUND_NAMES:
+            backgrounds += audio.audio_in(child)
+        else:
+            rows += [(child.name, f"{child.name}/{name}") for name in audio_names(child)]
+    return pd.DataFrame(rows, columns=["primary_label", "filename"], dtype=object), backgrounds
 
 
 def _clean_recordings(
@@ -159,6 +185,7 @@ def _clean_recordings(
     source = folder / edition.train_table
     names = [relative_name(name, f"{source}, line {line}") for line, name in table["filename"].items()]
     names = [name if "/" in name else f"{relative_name(label, source)}/{name}" for name, label in zip(names, primary)]
+    names = _as_on_disk(names, folder / edition.audio_dir)
     listed, root = parse_labels(text["secondary_labels"], classes), str(folder / edition.audio_dir)
     columns = {
         "filename": names,
@@ -194,6 +221,13 @@ def _clean_recordings(
     note(recordings["latitude"].isna().sum() * ("latitude" in table), "recordings have no coordinates")
     note((recordings["collection"] == "CSA").sum(), "CSA recordings may hold human speech; they are used as they are")
     return recordings, dict.fromkeys([*strangers, *foreign], edition.train_table)
+
+
+def _as_on_disk(names: list[str], folder: Path) -> list[str]:
+    """A table and a disk may differ in whether an accent is a character of its own."""
+    lost = {name for name in names if not name.isascii() and not (folder / name).exists()}
+    on_disk = {folded(name): name for name in audio_names(folder)} if lost else {}
+    return [on_disk.get(folded(name), name) if name in lost else name for name in names]
 
 
 def _taxonomy(table: pd.DataFrame, classes: list[str], edition: Edition) -> pd.DataFrame:

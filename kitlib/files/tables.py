@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -22,18 +23,18 @@ class MissingColumn(KitError):
     """A table has no header with the columns that were asked for."""
 
 
-def read_table(path: StrPath, required: Sequence[str], keep_case: bool = False) -> pd.DataFrame:
+def read_table(path: StrPath, required: Sequence[str], keep_case: bool = False, errors: str = "strict") -> pd.DataFrame:
     """Read a delimited UTF-8 table with every cell as text, as typed but for surrounding space.
 
     The header is the first line that has the `required` columns, under any separator and in any letter case.
     Column names come back in lower case with underscores; with `keep_case` only the required ones do.
-    The index holds line numbers, and `attrs["path"]` the file, for error messages.
+    The index holds line numbers, and `attrs["path"]` the file, for error messages. `errors` is as for `open`.
     """
     path = Path(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise KitError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a table.")
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with path.open(encoding="utf-8-sig", errors=errors, newline="") as file:
             skipped, separator, typed = _find_header(path, file, required)
             reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
             rows = {}
@@ -60,6 +61,11 @@ def read_table(path: StrPath, required: Sequence[str], keep_case: bool = False) 
         raise KitError(f"{path} has more than one column named {listing(table.columns[table.columns.duplicated()])}.")
     table.attrs = {"path": str(path), "separator": separator}
     return table
+
+
+def folded(name: str) -> str:
+    """What is the same for a name in any letter case, and in composed or decomposed Unicode, which macOS writes."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _key(name: str) -> str:

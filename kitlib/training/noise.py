@@ -7,7 +7,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError
 from kitlib.files import audio
-from kitlib.files.annotations import annotated_files, read_calls
+from kitlib.files.annotations import annotated_files, call_spans
 from kitlib.files.storage import StrPath
 from kitlib.training.clips import Clip
 
@@ -24,7 +24,7 @@ def noise_clips(noise_dir: StrPath, shortest_s: float) -> list[Clip]:
         if not own:
             clips.append(Clip(str(path)))
         else:
-            gaps = free_stretches([call for table in own for call in read_calls(table)], audio.duration(path))
+            gaps = free_stretches(call_spans(own.values()), audio.duration(path))
             clips += [Clip(str(path), start, end) for start, end in gaps if end - start >= shortest_s]
     if not clips:
         raise KitError(f"The recordings in {noise_dir} have no call-free stretch of {shortest_s:g} s.")
