@@ -1,10 +1,10 @@
 """Starting from weights: a published checkpoint, an outside one, or an earlier run. No pickled code is run."""
 
 import pickle
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import safetensors.torch
 import torch
 from timm.models import adapt_input_conv
@@ -14,33 +14,39 @@ from kitlib.base.errors import KitError, listing
 from kitlib.models import panns
 from kitlib.models.model import Model
 
-# The published Cnn14 holds its sampler's NumPy arrays, pickled under NumPy 1's module name.
-_RECONSTRUCT = (np.zeros(0).__reduce__()[0], "numpy.core.multiarray._reconstruct")
-_NUMPY_ARRAYS: list = [np.ndarray, np.dtype, np.dtypes.Int64DType, _RECONSTRUCT]
+# Checkpoints from before PyTorch 1.6, such as the published Cnn14, cannot be asked what they name.
+_NUMPY = ["numpy.ndarray", "numpy.dtype"] + [
+    f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("_reconstruct", "scalar")
+]
 _PER_CLASS = ("predictor.classifier.weight", "predictor.classifier.bias", "pooling.log_sharpness")
 
 
+class _Ignored:
+    """Stands in for each class or function that a pickle names, such as those of a best score or a configuration."""
+
+    def __init__(self, *arguments: object) -> None: ...
+
+    def __setstate__(self, state: object) -> None: ...
+
+
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The state dict in a safetensors or PyTorch file."""
+    """The state dict in a safetensors or PyTorch file. Whatever else the file holds is ignored."""
+    no_tensors = KitError(f"{path} is no checkpoint, or its tensors are inside objects. Pickled code is never run.")
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_NUMPY_ARRAYS):
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else _NUMPY
+        with torch.serialization.safe_globals([(_Ignored, name) for name in named]):
             content = torch.load(path, map_location="cpu", weights_only=True)
-        state = next((content[key] for key in ("model", "state_dict", "model_state_dict") if key in content), content)
-        return {key: value for key, value in state.items() if isinstance(value, Tensor)}
     except pickle.UnpicklingError as error:
-        raise KitError(f"{path} is no checkpoint, or holds more than tensors. Pickled code is never run.") from error
-    except (
-        OSError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        safetensors.SafetensorError,
-    ) as error:
+        raise no_tensors from error
+    except Exception as error:  # a damaged file can raise nearly anything
         raise KitError(f"{path} cannot be read as a checkpoint: {error}") from error
+    if isinstance(content, dict):
+        for place in [*map(content.get, ("model", "state_dict", "model_state_dict")), content, *content.values()]:
+            if isinstance(place, dict) and (state := {k: v for k, v in place.items() if isinstance(v, Tensor)}):
+                return state
+    raise no_tensors
 
 
 def load_checkpoint(model: Model, predictor: str, path: Path) -> None:
@@ -63,15 +69,22 @@ def load_checkpoint(model: Model, predictor: str, path: Path) -> None:
 
 
 def load_earlier_run(model: Model, classes: Sequence[str], path: Path, its_classes: Sequence[str]) -> None:
-    """Fill a model from a run's weights. Classes that both have keep their part of the classifier."""
+    """Fill a model from a run's weights. Classes that both have keep their classifier and attention rows."""
     state, own = read_tensors(path), model.state_dict()
-    shared = [(index, list(its_classes).index(name)) for index, name in enumerate(classes) if name in its_classes]
+    shared = [name for name in classes if name in its_classes]
+    our_rows, their_rows = ([list(names).index(name) for name in shared] for names in (classes, its_classes))
     for key in _PER_CLASS:
         theirs = state.pop(key, None)
-        if key in own:
-            state[key] = own[key].clone()
-            if theirs is not None and len(own[key]) >= len(classes) and len(theirs) >= len(its_classes):
-                state[key][[ours for ours, _ in shared]] = theirs[[index for _, index in shared]]
+        if key not in own:
+            continue
+        state[key] = ours = own[key].clone()
+        if theirs is not None:
+            if theirs.shape == (1,) and key == "pooling.log_sharpness":  # one for all classes
+                ours[:] = theirs
+            elif len(ours) >= len(classes):
+                # An attention head is a second block of rows, after those of the logits.
+                for our_block, their_block in zip(ours.split(len(classes)), theirs.split(len(its_classes))):
+                    our_block[our_rows] = their_block[their_rows]
     _load(model, state, list(own), path)
 
 

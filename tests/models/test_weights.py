@@ -1,5 +1,6 @@
 """The published PANNs files are imitated here from their documented keys and shapes."""
 
+import argparse
 import functools
 import http.server
 import pickle
@@ -11,12 +12,13 @@ import numpy as np
 import pytest
 import timm
 import torch
+from safetensors.torch import save_file
 
 import kitlib
 from kitlib import KitError
 from kitlib.files.storage import file_digest
 from kitlib.models import panns
-from kitlib.models.weights import load_checkpoint, read_tensors
+from kitlib.models.weights import load_checkpoint, load_earlier_run, read_tensors
 
 
 def filled(*shape):
@@ -112,6 +114,11 @@ class Touches:
         return Path.touch, (self.path,)
 
 
+class Opens(Touches):
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
 def test_pickled_code_is_not_run(tmp_path):
     torch.save({"model": Touches(tmp_path / "ran")}, tmp_path / "w.pth")
     (tmp_path / "plain.pth").write_bytes(pickle.dumps(Touches(tmp_path / "ran"), 2))
@@ -131,3 +138,33 @@ def test_an_outside_backbone_with_other_classes_and_three_channels(tmp_path):
     torch.testing.assert_close(ours["conv1.0.weight"], theirs["conv1.0.weight"].sum(1, keepdim=True))
     with pytest.raises(KitError, match="does not fit"):
         load_checkpoint(kitlib.build_model("demo", 3), "tiny", tmp_path / "w.ckpt")
+
+
+@pytest.mark.parametrize("key", ["model", "net"])
+def test_what_a_checkpoint_holds_beside_its_tensors_is_ignored(key, tmp_path):
+    scores = {"best": np.float64(0.9), "epoch": np.int32(3), "per_class": np.ones(3, "f4"), "done": np.bool_(True)}
+    others = {"args": argparse.Namespace(out=tmp_path), "trap": argparse.Namespace(of=Opens(tmp_path / "ran"))}
+    torch.save({key: {"weight": torch.ones(2)}} | scores | others, tmp_path / "w.pth")
+    assert {name: tensor.tolist() for name, tensor in read_tensors(tmp_path / "w.pth").items()} == {"weight": [1, 1]}
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_checkpoint_in_the_old_format_may_hold_numpy_values(tmp_path):
+    content = {"model": {"weight": torch.ones(2)}, "best": np.float64(0.9), "indexes": np.arange(5)}
+    torch.save(content, tmp_path / "new.pth", _use_new_zipfile_serialization=False)
+    (tmp_path / "old.pth").write_bytes((tmp_path / "new.pth").read_bytes().replace(b"numpy._core", b"numpy.core"))
+    assert list(read_tensors(tmp_path / "old.pth")) == list(read_tensors(tmp_path / "new.pth")) == ["weight"]
+
+
+@pytest.mark.parametrize(
+    "pooling", [{"pooling": "attention"}, {"learn_sharpness": "learned"}, {"learn_sharpness": "per_species"}]
+)
+def test_a_warm_start_predicts_what_its_run_did_for_the_shared_classes(pooling, tmp_path):
+    torch.manual_seed(0)
+    earlier, later = (kitlib.build_model("demo", classes, **pooling).eval() for classes in (3, 4))
+    earlier.predictor.classifier.weight.data *= 200
+    earlier.pooling.log_sharpness.data.normal_()
+    save_file({key: value.contiguous() for key, value in earlier.state_dict().items()}, tmp_path / "w.safetensors")
+    load_earlier_run(later, ["new", "c", "other", "a"], tmp_path / "w.safetensors", ["a", "b", "c"])
+    waves = torch.randn(2, 32_000) * torch.linspace(0, 1, 32_000) ** 4
+    torch.testing.assert_close(later(waves)[:, [3, 1]], earlier(waves)[:, [0, 2]])
