@@ -4,9 +4,13 @@ from typing import Any
 
 import timm
 import torch
+from timm.layers import DropPath
+from timm.models.efficientvit_mit import ResidualBlock
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
+
+_EFFICIENTVIT = ("efficientvit_b", "efficientvit_l")
 
 
 class Predictor(nn.Module):
@@ -94,6 +98,15 @@ class _Backbone(nn.Module):
         return self.network.forward_features(image)  # type: ignore[operator]
 
 
+def _add_drop_path(body: nn.Module, rate: float) -> None:
+    """Stochastic depth for EfficientViT, which has none in timm. The rate grows with depth, as in timm's others."""
+    blocks = [block for block in body.modules() if isinstance(block, ResidualBlock)]
+    branches = [block.main for block in blocks if block.main and block.shortcut]
+    for depth, branch in enumerate(branches, 1):
+        branch.add_module("drop_path", DropPath(rate * depth / len(branches)))
+        branch.register_forward_hook(lambda branch, _, output: branch.drop_path(output))
+
+
 def timm_backbone(
     name: str, outputs: int, bands: int, pretrained: bool, dropout: float, drop_path: float, stages: int
 ) -> Predictor:
@@ -103,12 +116,19 @@ def timm_backbone(
     """
     # TensorFlow's padding depends on the input's length, and would move the time stamps with it.
     options: dict[str, Any] = {"pad_type": ""} if name.startswith("tf_") else {}
-    options |= {"drop_path_rate": drop_path} if drop_path else {}
+    options |= {"drop_path_rate": drop_path} if drop_path and not name.startswith(_EFFICIENTVIT) else {}
+    no_drop_path = KitError(f"timm's {name!r} has no stochastic depth. Set drop_path=0.")
     try:
         body = _Backbone(timm.create_model(name, pretrained, in_chans=1, num_classes=0, **options))
     except Exception as error:  # the hub's errors share no other base
+        if "drop_path_rate" in str(error):
+            raise no_drop_path from error
         hint = " Give `weights` a local file, or set pretrained=False for a random start." * pretrained
         raise KitError(f"The {'pretrained ' * pretrained}timm model {name!r} cannot be had: {error}.{hint}") from error
+    if drop_path:
+        _add_drop_path(body, drop_path)
+        if not any(isinstance(module, DropPath) for module in body.modules()):
+            raise no_drop_path
     if stages:
         try:
             body.network.prune_intermediate_layers([stages - 1], prune_norm=True)  # type: ignore[operator]

@@ -4,12 +4,14 @@ import copy
 
 import torch
 from timm.layers.grn import GlobalResponseNorm
+from timm.models.efficientvit_mit import LiteMLA
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
 from kitlib.spectrogram import Geometry
 
-_WHOLE_INPUT_NORMS = (nn.GroupNorm, nn.InstanceNorm2d, GlobalResponseNorm)
+# These norms, and EfficientViT's attention, see the whole input but move nothing in time.
+_WHOLE_INPUT = (nn.GroupNorm, nn.InstanceNorm2d, GlobalResponseNorm, LiteMLA)
 
 
 def measure_geometry(predictor: nn.Module, bands: int) -> Geometry:
@@ -33,7 +35,7 @@ def measure_geometry(predictor: nn.Module, bands: int) -> Geometry:
 
 
 def _opened(module: nn.Module) -> nn.Module:
-    if isinstance(module, _WHOLE_INPUT_NORMS):
+    if isinstance(module, _WHOLE_INPUT):
         return nn.Identity()
     if isinstance(module, nn.MaxPool2d):
         return nn.AvgPool2d(module.kernel_size, module.stride, module.padding, module.ceil_mode)

@@ -100,6 +100,9 @@ def test_what_cannot_be_built_says_why():
         ({"predictor": "vit_tiny_patch16_224"}, "any length|not convolutional"),
         ({"predictor": "resnet81"}, "Did you mean 'resnet"),
         ({"predictor": "vanilla", "bands": 64}, "at least 79 bands"),
+        ({"predictor": "tiny", "stages": 3}, "For tiny, set stages=0"),
+        ({"predictor": "cnn14", "drop_path": 0.1}, "For cnn14, set drop_path=0"),
+        ({"predictor": "densenet121", "drop_path": 0.1}, "no stochastic depth. Set drop_path=0"),
     ]:
         with pytest.raises(KitError, match=message):
             kitlib.build_model(kitlib.get_recipe("b0", **overrides), 3, pretrained=False)
@@ -107,6 +110,19 @@ def test_what_cannot_be_built_says_why():
         kitlib.build_model("vanilla", 3, pretrained=True)
     with pytest.raises(KitError, match="pretrained timm model .* cannot be had"):
         kitlib.build_model(kitlib.get_recipe("b0", predictor="resnet18.no_such_weights"), 3)
+
+
+def test_efficientvit_gets_stochastic_depth_and_is_exported(tmp_path):
+    torch.manual_seed(0)
+    recipe = kitlib.get_recipe("b0", predictor="efficientvit_b0", pretrained=False, bands=32, dropout=0)
+    plain, dropping = (kitlib.build_model(recipe, 2, drop_path=rate) for rate in (0, 0.5))
+    dropping.load_state_dict(plain.state_dict())
+    waves = noise(4, RATE)
+    assert torch.equal(plain.eval()(waves), dropping.eval()(waves))
+    assert not torch.equal(plain.train()(waves), dropping.train()(waves))
+    geometry = measure_geometry(dropping.predictor, 32)
+    assert geometry.stride == 32 and geometry.receptive_field == 2 * geometry.padding + 1
+    export(dropping, recipe, ["a", "b"], geometry, noise(3 * RATE).numpy(), tmp_path)  # checks its own logits
 
 
 def test_recipes_are_validated():
