@@ -22,7 +22,13 @@ from kitlib.kaggle import datasets
 USER = "tester"
 # Set by kaggle_like.sh: sessions then use this interpreter, and the real wheels.
 KAGGLE_PYTHON = os.environ.get("KITLIB_KAGGLE_PYTHON")
-_ABSENT = ("onnx", "soxr", "kaggle", "kitlib", "__editable__")
+_ABSENT = ("onnx", "soxr", "av", "lazy_loader", "kaggle", "kitlib", "__editable__")
+MOST_FILES = 500  # an output with more reaches later notebooks as one archive
+LAYOUTS = {
+    "old": lambda kind, name: name.rpartition("/")[2],
+    "new": lambda kind, name: f"{kind}/{name}",
+    "organisation": lambda kind, name: f"{kind}/{'organizations/' * (kind == 'datasets')}{name}",
+}
 
 
 class StandIn(ThreadingHTTPServer):
@@ -41,13 +47,14 @@ class StandIn(ThreadingHTTPServer):
         name = f"{body.get('ownerSlug')}/{body.get('datasetSlug') or body.get('slug')}"
         match method:
             case "GetDatasetStatus" | "GetDataset" if name not in self.datasets:
-                return {"code": 404, "message": "Not found"}
+                return {"code": 403, "message": "Permission 'datasets.get' was denied"}
             case "GetDatasetStatus":
-                return {"status": "READY"}
+                refused = any(set(file) & set("&@'[]?*\\") for file in self.datasets[name].get("files", ()))
+                return {"status": "FAILED" if refused else "READY"}
             case "GetDataset":
                 return {"currentVersionNumber": self.datasets[name]["version"]}
             case "StartBlobUpload":
-                self.blobs.append([body["name"].replace("+", ""), None])
+                self.blobs.append([body["name"], None])
                 return {"token": str(len(self.blobs) - 1), "createUrl": f"{self.url}/{len(self.blobs) - 1}"}
             case "CreateDataset" | "CreateDatasetVersion":
                 earlier = self.datasets.get(name, {"version": 0, "private": body.get("isPrivate")})
@@ -58,6 +65,7 @@ class StandIn(ThreadingHTTPServer):
                 self.kernels[body["slug"]] = body
                 return {"ref": body["slug"], "url": self.url, "versionNumber": 7}
             case "GetKernelSessionStatus":
+                self.awaited = body.get("versionLabel")
                 return {"status": "COMPLETE"}
         return {"code": 400, "message": f"The stand-in has no {method}"}
 
@@ -70,7 +78,7 @@ def _unpacked(blobs):
             files |= {f"{name[:-4]}/{item}": archive.read(item) for item in archive.namelist() if item[-1] != "/"}
         else:
             files[name] = content
-    return files
+    return {name.replace("+", ""): content for name, content in files.items()}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -150,6 +158,16 @@ def bare_python(folder, absent=_ABSENT):
     return folder / "bin" / "python"
 
 
+def kaggle_like_python(folder):
+    """A `bare_python` with an onnx that does not import, as onnx 1.24 does not with protobuf 5.29."""
+    python = bare_python(folder)
+    write_wheel(folder, "onnx", "1.24.0", "py3-none-any")
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(packages := sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    Path(packages, "onnx.py").write_text("raise RuntimeError('Detected mismatched Protobuf versions')")
+    return python
+
+
 class Session(NamedTuple):
     working: Path
     text: str
@@ -158,16 +176,19 @@ class Session(NamedTuple):
 
 
 def run_session(server, kernel_id, root, python, competition, layout):
-    """Mount what `kernel_id` attaches below `root`, in the "old" or "new" layout, and run its notebook there."""
+    """Mount what `kernel_id` attaches below `root`, in one of the `LAYOUTS`, and run its notebook there."""
     kernel, inputs = server.kernels[kernel_id], root / "input"
 
     def place(kind, reference):
-        return inputs / kind / reference if layout == "new" else inputs / reference.rpartition("/")[2]
+        return inputs / LAYOUTS[layout](kind, reference)
 
     for slug in kernel["competitionDataSources"]:
         shutil.copytree(competition, place("competitions", slug))
     for source in kernel.get("kernelDataSources", []):
-        shutil.copytree(server.outputs[source], place("notebooks", source))
+        if len([path for path in server.outputs[source].rglob("*") if path.is_file()]) > MOST_FILES:
+            shutil.make_archive(place("notebooks", source) / "_output_", "zip", server.outputs[source])
+        else:
+            shutil.copytree(server.outputs[source], place("notebooks", source))
     for source in kernel["datasetDataSources"]:
         for name, content in server.datasets[source]["files"].items():
             (place("datasets", source) / name).parent.mkdir(parents=True, exist_ok=True)
@@ -185,6 +206,7 @@ def run_session(server, kernel_id, root, python, competition, layout):
     command = [python, "-m", "papermill", "--no-progress-bar", root / "source.ipynb", root / "executed.ipynb"]
     done = subprocess.run(command, cwd=root / "working", env=environment, capture_output=True, text=True)
     subprocess.run(["chmod", "-R", "u+w", inputs], check=True)
+    # Kaggle gives later notebooks nothing of one that failed.
     assert done.returncode == 0, done.stderr[-5000:]
     assert before == {path: path.stat().st_mtime_ns for path in inputs.rglob("*")}
     imported = set((root / "watch.log").read_text().split())
@@ -192,5 +214,6 @@ def run_session(server, kernel_id, root, python, competition, layout):
 
     outputs = [output for cell in nbformat.read(root / "executed.ipynb", 4).cells for output in cell.get("outputs", [])]
     installed = {path.name.partition("-")[0] for path in root.glob("scratch/kitlib-*/*.dist-info")}
+    assert not list((root / "working").rglob("cache"))
     server.outputs[kernel_id] = root / "working"
     return Session(root / "working", "".join(output.get("text", "") for output in outputs), imported, installed)

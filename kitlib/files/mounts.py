@@ -1,13 +1,14 @@
 """What is attached to a Kaggle session, under either of the two mount layouts."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from kitlib.base.errors import KitError, listing
-from kitlib.files.storage import relative_name
+from kitlib.files.storage import read_document, relative_name
 
 # The newer layout. The older one has every input at input/<slug>.
-_KINDS = {"competitions": "*", "datasets": "*/*", "notebooks": "*/*", "models": "*/*"}
+_PLACES = ("competitions/*/", "datasets/*/*/", "datasets/organizations/*/*/", "notebooks/*/*/", "models/*/*/")
 
 
 def root() -> Path:
@@ -17,8 +18,9 @@ def root() -> Path:
 def attached() -> list[Path]:
     """The folder of each attached input. Empty anywhere but on Kaggle."""
     inputs = root() / "input"
-    older = [path for path in inputs.glob("*/") if path.name not in _KINDS]
-    return sorted(older + [path for kind, depth in _KINDS.items() for path in inputs.glob(f"{kind}/{depth}/")])
+    older = [path for path in inputs.glob("*/") if path.name not in {place.split("/")[0] for place in _PLACES}]
+    newer = [path for place in _PLACES for path in inputs.glob(place) if path.parent.name != "organizations"]
+    return sorted(older + newer)
 
 
 def competitions() -> list[Path]:
@@ -39,4 +41,20 @@ def resolve(reference: str) -> Path:
     parts = Path(relative_name(reference, "An input")).parts
     named = [folder for folder in attached() if folder.name == parts[:2][-1]]
     found = [folder for folder in named if len(parts) == 1 or folder.parent.name in (parts[0], "input")]
-    return only(found, f"input {'/'.join(parts[:2])!r}", "Attach it to this notebook.").joinpath(*parts[2:])
+    folder = only(found, f"input {'/'.join(parts[:2])!r}", "Attach it to this notebook.")
+    return _under_own_names(folder).joinpath(*parts[2:])
+
+
+def _under_own_names(folder: Path) -> Path:
+    """Staging renames the files whose names Kaggle refuses. Links in scratch space give them their own again."""
+    manifest = folder / "kitlib.json"
+    if not (renamed := manifest.exists() and read_document(manifest).get("renamed")):
+        return folder
+    links = Path(tempfile.gettempdir(), "kitlib-inputs", folder.name)
+    for path in filter(Path.is_file, folder.rglob("*")):
+        name = path.relative_to(folder).as_posix()
+        link = links / relative_name(renamed.get(name, name), manifest)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        if not link.exists():
+            link.symlink_to(path)
+    return links

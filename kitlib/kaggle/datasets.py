@@ -21,6 +21,8 @@ from kitlib.files.storage import atomic_folder, file_digest, fingerprint, read_d
 from kitlib.inference.bundle import Bundle
 
 PYTHONS = ("3.12", "3.13")
+# Kaggle drops +, and refuses a whole dataset for &, @, ', [ and others, at any depth. It has published no list.
+_ODD = re.compile(r"[^\w .=/-]", re.ASCII)
 _PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
 
 
@@ -42,8 +44,8 @@ def build(folder: Path, user: str, files: Mapping[str, Path], kind: str = "kitli
     if not re.fullmatch(r"[A-Za-z0-9][\w-]*", user, re.ASCII):
         raise KitError(f"{user!r} is not a Kaggle user name. Give the one in the address of your profile.")
     tops = {Path(name).parts[0] for name in files}
-    if odd := sorted(name for name in tops if re.search(r"[+&@]", name)):
-        raise KitError(f"Kaggle changes or refuses file names with +, & or @: {listing(odd)}.")
+    if odd := sorted(filter(_ODD.search, files)):
+        raise KitError(f"Kaggle changes or refuses file names with characters such as +, & or @: {listing(odd)}.")
     if len(str(folder.absolute() / max(tops, key=len))) > 240:
         raise KitError(f"The kaggle CLI cannot upload from a path as long as {folder}. Work in a shorter one.")
     slug = check_slug(folder.name)
@@ -61,9 +63,16 @@ def build(folder: Path, user: str, files: Mapping[str, Path], kind: str = "kitli
 
 
 def by_content(parent: Path, user: str, what: str, files: Mapping[str, Path]) -> Dataset:
-    """A dataset that is named after its content: kernels share it, and never see it change."""
+    """A dataset that is named after its content: kernels share it, and never see it change.
+
+    Files whose names Kaggle might refuse travel under others, and `mounts.resolve` shows them under their own.
+    """
     digest = fingerprint({name: file_digest(path) for name, path in files.items()})[:8]
-    return build(parent / f"kitlib-{what.replace('_', '-')}-{digest}", user, files)._replace(fixed=True)
+    renamed = {f"renamed/{fingerprint(name)}": name for name in files if _ODD.search(name)}
+    plain = {name: path for name, path in files.items() if not _ODD.search(name)}
+    plain |= {stand_in: files[name] for stand_in, name in renamed.items()}
+    folder = parent / f"kitlib-{what.replace('_', '-')}-{digest}"
+    return build(folder, user, plain, renamed=renamed)._replace(fixed=True)
 
 
 def bundle(project: Path, user: str, bundle_dir: Path) -> Dataset:
@@ -85,7 +94,7 @@ def packages() -> dict[str, str]:
         name: importlib.metadata.version(name)
         for name in ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock")
     }
-    # Only the export imports these two. A newer onnx would need a newer protobuf than an image may have.
+    # Only the export imports these two. This onnx takes any protobuf that an image may have.
     return versions | {"onnx": "1.18.0", "protobuf": "5.29.5"}
 
 

@@ -60,8 +60,12 @@ class Inputs:
         return value
 
     def _copy(self, name: str, path: Path) -> str:
+        if name == "weights" and path.suffix == ".safetensors" and (path.parent / "run.json").exists():
+            if path.name != "model.safetensors":
+                raise KitError(f"{path} is not that run's exported model. Give `weights` the run's folder.")
+            path = path.parent  # what the run has seen travels with its weights
         if name in ("weights", "model", "class_map", "notebook", "strong_labels") and path.is_file():
-            file = name + path.suffix
+            file = name + (".pt" if path.suffix in (".tar", ".zip") else path.suffix)  # Kaggle would unpack those
             return f"{self._upload(name, {file: path})}/{file}"
         if name in _FOLDER_FILES:
             files = {file: path / file for file in _FOLDER_FILES[name]}

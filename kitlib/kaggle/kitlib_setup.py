@@ -13,16 +13,19 @@ import time
 import zipfile
 from pathlib import Path
 
+# An image's onnx may not import: 1.24 does not with protobuf 5. Its ONNX Runtime has not checked the exports.
+ALWAYS_OURS = {"onnx", "onnxruntime"}
+
 
 def attached(slug: str) -> list[Path]:
     inputs = Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle"), "input")
-    return [*inputs.glob(slug), *inputs.glob(f"datasets/*/{slug}")]
+    return [path for place in ("", "datasets/*/", "datasets/organizations/*/") for path in inputs.glob(place + slug)]
 
 
 def install(names: list[str], target: str) -> None:
     wheels = attached("kitlib-wheels")
     if not wheels:
-        raise RuntimeError(f"This image lacks {', '.join(names)}. Attach the dataset kitlib-wheels.")
+        raise RuntimeError(f"The kit needs {', '.join(names)}. Attach the dataset kitlib-wheels.")
     options = ["--isolated", "--no-index", "--no-deps", "--no-compile", f"--find-links={wheels[0]}", "--target", target]
     pip = subprocess.run([sys.executable, "-m", "pip", "install", *options, *names], capture_output=True, text=True)
     if pip.returncode:
@@ -37,8 +40,8 @@ def set_up(library: Path) -> None:
     with zipfile.ZipFile(library / "kitlib.whl") as archive:
         archive.extractall(scratch)
     needed = json.loads((library / "kitlib.json").read_text())["packages"]
-    if missing := [name for name in needed if not any(importlib.metadata.distributions(name=name))]:
-        install(missing, scratch)
+    present = {name for name in needed if any(importlib.metadata.distributions(name=name))} - ALWAYS_OURS
+    install([name for name in needed if name not in present], scratch)
     sys.path.insert(0, scratch)
     # Through the environment, child kernels and worker processes get the same.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))

@@ -13,7 +13,9 @@ from kitlib.kaggle.datasets import Dataset
 from kitlib.kaggle.kernels import Kernel
 
 POLL_S, PATIENCE_S = 5.0, 3600.0
-_VERSION = "current_version_number"
+MOST_ERRORS = 24  # in a row. What was just created may be unknown for a while
+_VERSION, _SETTLED = "current_version_number", ("ready", "failed", "deleted")
+_STATUS = r'\{"status".*\}'
 _TROUBLE = re.compile(r"are not valid \w+ sources|does not resolve to the specified id")
 
 
@@ -25,8 +27,8 @@ def publish(kernel: Kernel) -> None:
     version = _expect(r"Kernel version (\d+) successfully pushed", "kernels", "push", "-p", str(kernel.folder))[1]
     print(f"# {kernel.id} is pushed, as version {version}.", flush=True)
     if kernel.competition:
-        for _ in _polling(f"{kernel.id} to complete"):
-            said = _kaggle("kernels", "status", kernel.id)
+        # Without the version, the answer may be about the previous run.
+        for said in _polling(r"(?s).*KernelWorkerStatus.*", "kernels", "status", f"{kernel.id}/{version}"):
             if re.search(r"KernelWorkerStatus\.(ERROR|CANCEL)", said):
                 raise KitError(f"The visible run failed, so do not submit it. See its log on Kaggle.\n{said}")
             if "KernelWorkerStatus.COMPLETE" in said:
@@ -36,32 +38,41 @@ def publish(kernel: Kernel) -> None:
 
 
 def _upload(dataset: Dataset) -> None:
-    before, uploads = _status(dataset), 0
-    if not (before and dataset.fixed):
-        action = ["version", "-m", "kitlib"] if before else ["create"]
-        _expect("is being created", "datasets", *action, "-r", "zip", "-p", str(dataset.folder))
-        uploads = 1
-    for _ in _polling(f"{dataset.id} to be ready"):
-        now = _status(dataset)
-        if now.get("status") in ("failed", "deleted"):
+    status = ["datasets", "status", dataset.id, "--format", "json"]
+    found = re.search(_STATUS, _kaggle(*status))  # Kaggle answers 403 or 404 for a dataset that does not exist
+    statuses: Iterator[dict[str, Any]] = map(json.loads, _polling(_STATUS, *status))
+    before = json.loads(found[0]) if found else {"status": "deleted", _VERSION: 0}
+    while before["status"] not in _SETTLED:  # an earlier upload, whose version would be taken for this one's
+        before = next(statuses)
+    if dataset.fixed and before["status"] == "ready":
+        return
+    action = ["version", "-m", "kitlib"] if found else ["create"]
+    _expect("is being created", "datasets", *action, "-r", "zip", "-p", str(dataset.folder))
+    # The CLI asks for the status first and for the version after, so the first status beside the new version's
+    # number may still be the old version's.
+    is_ours = not found
+    for now in statuses:
+        if now["status"] in ("failed", "deleted") and (is_ours or now["status"] != before["status"]):
             raise KitError(f"Kaggle reports {dataset.id} as {now['status']}. Nothing was pushed.")
-        # The earlier version is ready too, and a kernel that was pushed now would get that one.
-        if now.get("status") == "ready" and now[_VERSION] >= before.get(_VERSION, 0) + uploads:
+        if now["status"] == "ready" and is_ours:
             return
+        is_ours = is_ours or now[_VERSION] > before[_VERSION]
 
 
-def _status(dataset: Dataset) -> dict[str, Any]:
-    """Empty if Kaggle does not know the dataset."""
-    found = re.search(r'\{"status".*\}', _kaggle("datasets", "status", dataset.id, "--format", "json"))
-    return json.loads(found[0]) if found else {}
-
-
-def _polling(awaited: str) -> Iterator[None]:
-    deadline = time.monotonic() + PATIENCE_S
+def _polling(answer: str, *arguments: str) -> Iterator[str]:
+    """Repeat a command, and yield each match of `answer`. Any other reply is shown, and ends the wait if it lasts."""
+    deadline, errors = time.monotonic() + PATIENCE_S, 0
     while time.monotonic() < deadline:
-        yield
+        found = re.search(answer, said := _kaggle(*arguments))
+        errors = 0 if found else errors + 1
+        if found:
+            yield found[0]
+        elif errors == MOST_ERRORS:
+            raise KitError(f"`kaggle {' '.join(arguments)}` keeps failing:\n{said[-1500:]}")
+        elif errors == 1:
+            print(f"# `kaggle {' '.join(arguments)}` failed, and is tried again: {said[-500:].strip()}", flush=True)
         time.sleep(POLL_S)
-    raise KitError(f"Gave up after waiting {PATIENCE_S / 60:g} min for {awaited}. Look at it on Kaggle.")
+    raise KitError(f"Gave up on `kaggle {' '.join(arguments)}` after {PATIENCE_S / 60:g} min. Look at it on Kaggle.")
 
 
 def _expect(success: str, *arguments: str) -> re.Match[str]:
@@ -74,4 +85,7 @@ def _expect(success: str, *arguments: str) -> re.Match[str]:
 def _kaggle(*arguments: str) -> str:
     command = [sys.executable, "-P", "-m", "kaggle", *arguments]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    return done.stderr + done.stdout
+    said = done.stderr + done.stdout
+    if "Authentication required" in said:
+        raise KitError(f"Kaggle does not accept the CLI's credentials, or there are none:\n{said[-1500:]}")
+    return said

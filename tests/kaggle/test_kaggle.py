@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import subprocess
+import tempfile
 import time
 import zipfile
 from pathlib import Path
@@ -11,9 +12,9 @@ from pathlib import Path
 import nbformat
 import pytest
 from helpers import ROOT, run_notebook
-from kaggle_standin import USER, kaggle, use_wheels, write_wheel  # noqa: F401
+from kaggle_standin import LAYOUTS, USER, kaggle, use_wheels, write_wheel  # noqa: F401
 
-from kitlib import KitError, cli, workspace
+from kitlib import KitError, Run, cli, workspace
 from kitlib.files.notebooks import defaults, read_notebook
 from kitlib.kaggle import datasets, publishing
 from kitlib.kaggle.inputs import Inputs, recipes_to_start
@@ -21,7 +22,6 @@ from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
 from kitlib.kaggle.staging import stage
 
 TRAIN = "notebooks/03_train.ipynb"
-LAYOUTS = {"old": lambda kind, name: name.rpartition("/")[2], "new": lambda kind, name: f"{kind}/{name}"}
 
 
 def touch(folder, *names):
@@ -33,7 +33,7 @@ def touch(folder, *names):
 
 @pytest.fixture(params=LAYOUTS)
 def mount(request, tmp_path, monkeypatch):
-    """Attaches an input with some files, in one layout or the other."""
+    """Attaches an input with some files, in each layout."""
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     return lambda kind, name, *files: touch(tmp_path / "input" / LAYOUTS[request.param](kind, name), *files)
 
@@ -126,7 +126,7 @@ def test_wheels_are_for_both_of_kaggles_pythons(laid_out):
 
 def test_a_missing_or_unusable_wheel_is_named(mount, tmp_path):
     install = runpy.run_path(str(ROOT / "kitlib/kaggle/kitlib_setup.py"), run_name="imported")["install"]
-    with pytest.raises(RuntimeError, match="lacks absent-runtime. Attach the dataset kitlib-wheels"):
+    with pytest.raises(RuntimeError, match="needs absent-runtime. Attach the dataset kitlib-wheels"):
         install(["absent-runtime"], str(tmp_path / "target"))
     folder = mount("datasets", "me/kitlib-wheels", "kitlib.json")
     write_wheel(folder, "absent_runtime", "1.0", "cp310-cp310-manylinux_2_28_x86_64")
@@ -138,6 +138,7 @@ def test_a_missing_or_unusable_wheel_is_named(mount, tmp_path):
     ("folder", "user", "file", "cause"),
     [
         ("wheels", USER, "torch-2.11+cpu.whl", "file names with"),
+        ("wheels", USER, "noise/night/wind&rain.wav", "file names with.*wind&rain"),
         ("short", USER, "a", "6 to 50"),
         ("wheels", "me@example.invalid", "a", "user name"),
         ("deep/" * 50 + "wheels", USER, "a", "as long as"),
@@ -146,6 +147,21 @@ def test_a_missing_or_unusable_wheel_is_named(mount, tmp_path):
 def test_a_dataset_that_kaggle_would_spoil_is_refused(tmp_path, folder, user, file, cause):
     with pytest.raises(KitError, match=cause):
         datasets.build(tmp_path / folder, user, {file: touch(tmp_path, file) / file})
+
+
+def test_names_that_kaggle_refuses_are_the_users_own_again_there(mount, kaggle, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(publishing, "POLL_S", 0)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    names = ["plain.wav", "wind&rain/a.wav", "night/20260101+1000.wav", "night/202601011000.wav", "Cooper's Hawk.wav"]
+    inputs = Inputs(tmp_path / "staged", USER, [], [])
+    reference = inputs.translate("noise_dir", str(touch(tmp_path / "mine", *names)))
+    publishing._upload(inputs.uploads[0])
+    for name, content in kaggle.datasets[reference]["files"].items():
+        (mount("datasets", reference, name) / name).write_bytes(content)
+    there = workspace.input_path(reference) / "noise"
+    assert {path.relative_to(there).as_posix(): path.read_text() for path in there.rglob("*.wav")} == dict(
+        zip(names, names)
+    )
 
 
 def test_the_submission_is_private_offline_and_on_the_cpu(project, trained, monkeypatch):
@@ -222,6 +238,15 @@ def test_local_weights_travel_without_their_training_audio(project, trained, dem
     assert metadata["dataset_sources"][2:] == [weights.id, "you/rain"]
     assert (metadata["kernel_sources"], metadata["competition_sources"]) == (["me/earlier"], ["birdclef-2026"])
     assert metadata["machine_shape"] == "NvidiaTeslaT4" and len(metadata["title"]) <= 50
+
+
+def test_a_runs_weights_file_takes_along_what_the_run_saw(trained, tmp_path):
+    inputs, run = Inputs(tmp_path, USER, [], []), trained / "runs" / "first"
+    assert inputs.translate("weights", str(run / "model.safetensors")) == inputs.uploads[0].id
+    assert Run.open(inputs.uploads[0].folder).seen == Run.open(run).seen != set()
+    stopped = touch(tmp_path / "stopped", "run.json", "checkpoint.safetensors")
+    with pytest.raises(KitError, match="Give `weights` the run's folder"):
+        inputs.translate("weights", str(stopped / "checkpoint.safetensors"))
 
 
 def test_what_cannot_work_on_kaggle_is_refused_here(project, demo):
@@ -303,13 +328,36 @@ def test_publishing_does_not_trust_the_exit_code(small, kaggle, capsys, method, 
     assert kaggle.calls[-1] == method and "competitions submit" not in capsys.readouterr().out
 
 
-def test_the_push_waits_for_the_new_version(small, kaggle):  # noqa: F811
+@pytest.mark.parametrize(
+    "before_ready",
+    [
+        [("READY", 3), ("READY", 3), ("BLOBS_RECEIVED", 4)],
+        [("READY", 3), ("READY", 4), ("BLOBS_RECEIVED", 4)],  # the number changed between the CLI's two questions
+        [("BLOBS_RECEIVED", 2), ("READY", 3), ("READY", 3), ("READY", 4)],  # an earlier upload was still going on
+        [("FAILED", 3), ("FAILED", 3), ("BLOBS_RECEIVED", 4)],
+    ],
+)
+def test_the_push_waits_for_the_new_version(small, kaggle, before_ready):  # noqa: F811
     kaggle.datasets[small.datasets[0].id] = {"version": 3}
-    # Before the upload; then the old version is still ready; then the new one is being processed.
-    kaggle.replies["GetDataset"] = [{"currentVersionNumber": 3}] * 2
-    kaggle.replies["GetDatasetStatus"] = [{"status": "READY"}, {"status": "READY"}, {"status": "BLOBS_RECEIVED"}]
+    kaggle.replies["GetDatasetStatus"] = [{"status": status} for status, _ in before_ready]
+    kaggle.replies["GetDataset"] = [{"currentVersionNumber": version} for _, version in before_ready]
     publishing.publish(small)
-    assert kaggle.calls[: kaggle.calls.index("SaveKernel")].count("GetDatasetStatus") == 4
+    assert kaggle.calls[: kaggle.calls.index("SaveKernel")].count("GetDatasetStatus") == len(before_ready) + 1
+    assert kaggle.awaited == "v7"
+
+
+@pytest.mark.parametrize(
+    ("method", "code", "cause", "calls"),
+    [("GetDatasetStatus", 401, "credentials", 3), ("GetKernelSessionStatus", 403, "(?s)keeps failing.*was denied", 2)],
+)
+def test_an_error_ends_the_wait(small, kaggle, monkeypatch, method, code, cause, calls):  # noqa: F811
+    monkeypatch.setattr(publishing, "MOST_ERRORS", 2)
+    monkeypatch.setattr(publishing, "PATIENCE_S", 60)
+    # The dataset is unknown to the kit and to `datasets create`; then the credentials expire.
+    kaggle.replies[method] = [{"code": 403, "message": "Denied"}] * 2 + [{"code": code, "message": "No"}] * 99
+    with pytest.raises(KitError, match=cause):
+        publishing.publish(small)
+    assert kaggle.calls.count(method) == calls
 
 
 def test_only_a_competitions_own_folder_becomes_its_slug(tmp_path, monkeypatch):

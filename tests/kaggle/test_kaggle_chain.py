@@ -16,8 +16,8 @@ from helpers import run_notebook
 from kaggle_standin import (
     KAGGLE_PYTHON,
     USER,
-    bare_python,
     kaggle,  # noqa: F401
+    kaggle_like_python,
     repack_installed,
     run_session,
     use_wheels,
@@ -25,6 +25,7 @@ from kaggle_standin import (
 from safetensors.torch import save_file
 
 from kitlib import cli
+from kitlib.files.storage import fingerprint
 from kitlib.inference.run import Run
 from kitlib.inference.submit import write_submission
 from kitlib.kaggle import datasets
@@ -51,7 +52,7 @@ def project(tmp_path, monkeypatch):
 
 
 def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
-    python = KAGGLE_PYTHON or bare_python(tmp_path / "image")
+    python = KAGGLE_PYTHON or kaggle_like_python(tmp_path / "image")
     hidden = shutil.copytree(demo.folder, tmp_path / "hidden")
     for number, path in enumerate(demo.soundscapes["path"][:2]):
         shutil.copyfile(path, hidden / "test_soundscapes" / f"BC2026_Test_000{number}_S01_20260201_050000.ogg")
@@ -69,12 +70,14 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
 
     # A sweep, whose child kernel needs the library, its notebook, local noise and pretrained weights.
     (project / "hum" / "night").mkdir(parents=True)
-    soundfile.write(project / "hum" / "night" / "a.wav", np.random.default_rng(0).normal(0, 0.1, 320_000), 32_000)
+    soundfile.write(project / "hum" / "night" / "a&b.wav", np.random.default_rng(0).normal(0, 0.1, 320_000), 32_000)
     (project / "hum" / "kaggle.json").write_text("a secret")
     variations = {"first": {"predictor": BACKBONE, "pretrained": True, "steps": 8}}
-    first = on_kaggle("08_sweep", "sweep-1", "new", recipe="demo", variations=variations, noise_dir="hum")
+    variations = {"broken": {"fold": 99}} | variations
+    first = on_kaggle("08_sweep", "sweep-1", "organisation", recipe="demo", variations=variations, noise_dir="hum")
+    assert re.search(r"1 of 2 runs failed.*\n- broken: fold must be", first.text)
     assert Run.open(first.working / "runs" / "first").info["state"] == "finished"
-    assert "a" in Run.open(first.working / "runs" / "first").seen
+    assert "a&b" in Run.open(first.working / "runs" / "first").seen
     assert {"onnxruntime", "onnx", "soxr"} <= first.installed and "safetensors" not in first.installed
 
     # A run that has time for one step, and its continuation.
@@ -87,6 +90,7 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
 
     after = [word for slug in ("sweep-1", "part-1", "part-2") for word in ("--after", f"{USER}/{slug}")]
     searched = on_kaggle("05_ensemble", "search", "new", *after)
+    assert len(list(searched.working.rglob("*"))) < 10  # however many files were scored
     packed = on_kaggle("07_package", "packed", "old", *after, "--after", f"{USER}/search")
     assert [kernel["enableGpu"] for kernel in kaggle.kernels.values()] == [True, True, True, False, False]
 
@@ -103,7 +107,7 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
     arrived = {re.sub(r".*/kitlib-(\w+).*", r"\1", name): dataset for name, dataset in kaggle.datasets.items()}
     assert all(dataset["private"] for dataset in arrived.values()) and arrived["library"]["version"] == 2
     assert set(arrived["library"]["files"]) == {"kitlib.json", "kitlib.whl", "kitlib_setup.py"}
-    assert set(arrived["noise"]["files"]) == {"kitlib.json", "noise/night/a.wav"}
+    assert set(arrived["noise"]["files"]) == {"kitlib.json", f"renamed/{fingerprint('noise/night/a&b.wav')}"}
     networks = json.loads(arrived["bundle"]["files"]["bundle.json"])["networks"]
     assert set(arrived["bundle"]["files"]) == {"bundle.json"}.union(*networks)
     for kernel in kaggle.kernels.values():
