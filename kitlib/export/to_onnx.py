@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
-from kitlib.export.fast_gates import use_fast_gates
 from kitlib.export.fast_layers import use_fast_layers
 from kitlib.files.storage import file_digest
 from kitlib.inference.graphs import expose_embedding
@@ -51,7 +50,6 @@ def export(
             except RuntimeError as error:
                 raise KitError(f"The model cannot be exported to ONNX: {error}") from error
     if is_known:
-        use_fast_gates(path)
         expose_embedding(path, path)
     features = recipe.spectrogram
     margin_s = recipe.margins * (geometry.receptive_field / 2 + 1) * features.hop / features.rate

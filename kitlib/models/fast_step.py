@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_FIVE_BY_FIVE = ((2, 2), "zeros")  # its padding
 
 
 class _ChannelsLastSqueezeExcite(SqueezeExcite):
@@ -26,22 +25,11 @@ def _as_linear(conv: nn.Conv2d, x: Tensor) -> Tensor:
     return F.linear(x, conv.weight.flatten(1), conv.bias)
 
 
-class _DepthwiseOnFewRows(nn.Conv2d):
-    """oneDNN's gradient takes twice as long if the map has fewer rows than the kernel, so two come as real zeros."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.training or x.shape[2] >= self.kernel_size[0]:
-            return super().forward(x)
-        return F.conv2d(F.pad(x, (0, 0, 1, 1)), self.weight, self.bias, self.stride, (1, 2), self.dilation, self.groups)
-
-
 def speed_up(model: nn.Module) -> None:
     """Changes neither the weights nor what the model computes."""
     for module in model.modules():
         if type(module) is SqueezeExcite:
             module.__class__ = _ChannelsLastSqueezeExcite
-        elif type(module) is nn.Conv2d and module.groups > 1 and (module.padding, module.padding_mode) == _FIVE_BY_FIVE:
-            module.__class__ = _DepthwiseOnFewRows
         elif isinstance(module, nn.SiLU):
             module.inplace = False  # in place, autograd first copies the input
     if platform.libc_ver()[0] == "glibc":

@@ -270,7 +270,7 @@ def test_speeding_up_keeps_the_outputs_and_the_gradients():
     plain, waves = kitlib.build_model("cpu", 3, pretrained=False, dropout=0), noise(2, RATE)
     fast = copy.deepcopy(plain)
     speed_up(fast)
-    assert len(set(map(type, fast.modules())) - set(map(type, plain.modules()))) == 2
+    assert len(set(map(type, fast.modules())) - set(map(type, plain.modules()))) == 1
     logits = [model(waves) for model in (fast, plain)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     sum(logits).sum().backward()
