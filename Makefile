@@ -1,5 +1,4 @@
 PYTHON ?= python3
-PYTHON313 ?= python3.13
 BIN := $(CURDIR)/.venv/bin
 # Notebook kernels start the first python on the path.
 export PATH := $(BIN):$(PATH)
@@ -41,4 +40,5 @@ bench: install
 	.venv/bin/python tests/benchmarks/presence.py
 
 kaggle-check: install
-	PYTHON313=$(PYTHON313) bash tests/kaggle_like.sh
+	bash tests/kaggle_like.sh
+	.venv/bin/python tests/benchmarks/backbones.py

@@ -44,7 +44,8 @@ def export(
         example = mel[:, :, : max(geometry.shortest_input, 2 * geometry.stride)]  # another length than the probe's
         with warnings.catch_warnings(action="ignore"):
             try:
-                # The tracing exporter needs only the onnx package, and takes a fifth of the time.
+                # This exporter is deprecated. The current one needs onnxscript, which Kaggle's image lacks, and
+                # takes 8 s in place of 0.3 s for `cpu`, twice a run. Its networks are at most 5% faster.
                 torch.onnx.export(graph, (example, example[:, :, :1]), path, dynamo=False, opset_version=17,
                                   input_names=["mel", "median"], dynamic_axes={"mel": {2: "frames"}})  # fmt: skip
             except RuntimeError as error:
