@@ -28,7 +28,12 @@ def simulated(members, files=40, n_classes=6, year=2026, seed=0):
     )
     return OutOfFold(
         SimpleNamespace(
-            edition=EDITIONS[year], classes=classes, scored_classes=classes, synthetic=True, takes_submissions=True
+            edition=EDITIONS[year],
+            classes=classes,
+            scored_classes=classes,
+            synthetic=True,
+            takes_submissions=True,
+            names={},
         ),
         "soundscapes",
         EDITIONS[year].metric,

@@ -46,6 +46,7 @@ class Blend:
     rule: PostProcessing = PostProcessing()
     site_species: dict[str, list[str]] = field(default_factory=dict)  # at these sites, all others are ruled out
     report: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, list[str]] = field(default_factory=dict)  # by class: the common and the scientific one
 
     @classmethod
     def of(
@@ -54,7 +55,12 @@ class Blend:
         """Every prefix takes its weights and thresholds from `stage`: by default equal ones, and the paper's."""
         stage = stage or Stage([1.0] * len(members))
         stages = [stage._replace(weights=stage.weights[: count + 1]) for count in range(len(members))]
-        return cls(competition.edition, competition.classes, competition.scored_classes, list(members), stages, rule)
+        layout = (competition.edition, competition.classes, competition.scored_classes)
+        return cls(*layout, list(members), stages, rule, names=competition.names)
+
+    @property
+    def common_names(self) -> dict[str, str]:
+        return {code: common for code, (common, _) in self.names.items()}
 
     def __str__(self) -> str:
         """The out-of-fold score in a sentence, with the search's notes."""

@@ -74,7 +74,7 @@ def import_onnx(
         shutil.copyfile(model, scratch / "model.onnx")
         write_document(scratch / "seen.json", {"recordings": sorted(ids)})
         story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
-        names = {"identity": identity, "family": identity, "classes": list(classes)}
+        names = {"identity": identity, "family": identity, "classes": list(classes), "names": competition.names}
         write_manifest(scratch, "run", story | names | {"network": spec.to_json()})
     return Run.open(folder)
 

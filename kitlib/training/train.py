@@ -127,6 +127,7 @@ def train(
         "identity": fingerprint(identity | {"recipe": recipe.changes()}),
         "family": fingerprint(family),
         "classes": competition.classes,
+        "names": competition.names,
     }
     if recipe.noise_mix and not dataset.noise and not dataset.site_noise:
         print("No noise is mixed in: there is no noise_dir, and the recipe uses no labelled no-call windows.")
