@@ -5,7 +5,7 @@ import functools
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +67,7 @@ def write_submission(
         raise KitError(f"No test file could be read: {listing_causes(failures)}")
     table = _save(form.table(files, answers(blend, scored)), output)
     _report(blend, scored, failures, len(files), time.monotonic() - started)
+    _report_silence(scored, deadline)
     if scored and len(files) < blend.edition.test_files / 10:
         print(_projection(blend, scored, len(files), deadline - began)[0])
     return table
@@ -105,6 +106,12 @@ def _report(
         alarms.append(f"OUT OF TIME: {late} of {files} files were NOT SCORED. Their rows are filled in.")
     for alarm in alarms:
         print(f"WARNING: {alarm}", file=sys.stderr)
+
+
+def _report_silence(files: Iterable[Path], deadline: float) -> None:
+    for file in files:
+        if time.monotonic() < deadline and audio.is_silent(file):
+            print(f"WARNING: {file.name} is silent, or all NaN. Its scores mean nothing.", file=sys.stderr)
 
 
 def _dry_run(bundle: Bundle, folder: Path, deadline: float) -> None:
