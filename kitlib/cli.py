@@ -1,4 +1,4 @@
-"""The two shell commands: `kitlib init` and `kitlib stage`."""
+"""The shell commands."""
 
 import argparse
 import os
@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kitlib.base.errors import KitError
+from kitlib.inference.detections import DEFAULT_THRESHOLD
+from kitlib.inference.survey import read_thresholds, survey
 from kitlib.kaggle.publishing import publish
 from kitlib.kaggle.staging import stage
 from kitlib.workspace import templates
@@ -33,6 +35,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("init", help="lay out notebooks/, datasets/ and submission/").add_argument
     add("folder", type=Path)
+    add = commands.add_parser("predict", help="find species in recordings").add_argument
+    add("bundle", help="a bundle's folder, or a run's")
+    add("paths", metavar="path", nargs="+", help="audio files, and folders of them")
+    add("--output", metavar="FOLDER", type=Path, required=True, help="the same command goes on where it stopped")
+    add("--threshold", default=DEFAULT_THRESHOLD, help="the lowest probability to list (default: %(default)s)")
+    add("--thresholds", metavar="TABLE", help="other thresholds for some classes, in the columns class and threshold")
+    add("--merge", action="store_true", help="join adjoining windows of a class")
+    add("--overwrite", action="store_true", help="replace earlier tables, and any edits to them")
     add = commands.add_parser("stage", help="make a folder for `kaggle kernels push`").add_argument
     add("notebook", type=Path)
     add("-p", dest="parameters", nargs=2, metavar=("NAME", "VALUE"), action="append", default=[], help="a parameter")
@@ -44,6 +54,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--internet", action="store_true", help="turn the internet on there")
     add("--publish", action="store_true", help="upload, wait and push, rather than print the commands")
     return parser
+
+
+def _predict(given: argparse.Namespace) -> None:
+    thresholds = read_thresholds(given.thresholds) if given.thresholds else {}
+    output = given.output.expanduser()
+    print(survey(given.bundle, given.paths, output, given.threshold, thresholds, given.merge, given.overwrite))
 
 
 def _stage(given: argparse.Namespace) -> None:
@@ -62,6 +78,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if given.command == "init":
             init(given.folder)
+        elif given.command == "predict":
+            _predict(given)
         else:
             _stage(given)
     except (KitError, OSError) as error:

@@ -152,10 +152,15 @@ def lock(path: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(path.with_name(f".{path.name}.lock"), is_singleton=True)
 
 
+def write_text(path: StrPath, text: str) -> None:
+    """Replace a file by UTF-8 text. In a file name that is not Unicode, the odd bytes become question marks."""
+    with atomic_file(path) as scratch:
+        scratch.write_bytes(text.encode(errors="replace"))
+
+
 def write_document(path: StrPath, content: dict[str, Any]) -> None:
     """Write JSON with the format version."""
-    with atomic_file(path) as scratch:
-        scratch.write_text(json.dumps({"format": FORMAT, **content}, indent=1), encoding="utf-8")
+    write_text(path, json.dumps({"format": FORMAT, **content}, indent=1))
 
 
 def write_manifest(folder: Path, kind: str, content: dict[str, Any]) -> None:

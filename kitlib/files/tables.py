@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.files.storage import StrPath, atomic_file
+from kitlib.files.storage import StrPath, write_text
 
 MAX_BYTES, MAX_ROWS = 1 << 30, 5_000_000
 _SEPARATORS = ",;\t|"
@@ -122,11 +122,15 @@ def _floats(text: pd.Series) -> pd.Series:
     return pd.to_numeric(plain, errors="coerce").astype(float).replace([np.inf, -np.inf], np.nan)
 
 
-def write_table(table: pd.DataFrame, path: StrPath, separator: str = ",") -> None:
-    """Write a table for people to open. Text that a spreadsheet would run as a formula gets a leading quote."""
+def table_text(table: pd.DataFrame, separator: str = ",") -> str:
+    """What `write_table` writes."""
 
     def as_text(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
-    with atomic_file(path) as scratch:
-        table.map(as_text).rename(columns=as_text).to_csv(scratch, sep=separator, index=False)
+    return table.map(as_text).rename(columns=as_text).to_csv(sep=separator, index=False, lineterminator="\n")
+
+
+def write_table(table: pd.DataFrame, path: StrPath, separator: str = ",") -> None:
+    """Write a table for people to open. Text that a spreadsheet would run as a formula gets a leading quote."""
+    write_text(path, table_text(table, separator))

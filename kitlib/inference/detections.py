@@ -1,28 +1,47 @@
 """From the table of `kitlib.predict` to Raven selection tables and Audacity labels."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import AudioError, KitError, check_choice
 from kitlib.base.settings import Share, checked
 from kitlib.files.audio import RATE
-from kitlib.files.storage import StrPath, atomic_file
-from kitlib.files.tables import write_table
+from kitlib.files.decoders import open_audio
+from kitlib.files.storage import StrPath, write_text
+from kitlib.files.tables import folded, table_text
 
+DEFAULT_THRESHOLD = 0.5
 _PLACE = ["file", "start", "end"]
 
 
-def find_detections(table: pd.DataFrame, threshold: float = 0.5, merge: bool = False) -> pd.DataFrame:
+def by_class(
+    thresholds: Mapping[str, float], classes: Iterable[str], names: Mapping[str, str], others: float
+) -> np.ndarray:
+    """A threshold for each of `classes`, from those that are given by code or common name."""
+    lowest = dict.fromkeys(classes, checked("threshold", others, Share))
+    codes = {name: code for code, name in names.items() if code in lowest} | {code: code for code in lowest}
+    spelling = {folded(name): name for name in codes}
+    for name, value in thresholds.items():
+        name = name if name in codes else spelling.get(folded(str(name)), name)
+        check_choice("class", name, codes)
+        lowest[codes[name]] = checked(f"The threshold of {name}", value, Share)
+    return np.array(list(lowest.values()))
+
+
+def find_detections(
+    table: pd.DataFrame, threshold: float | np.ndarray = DEFAULT_THRESHOLD, merge: bool = False
+) -> pd.DataFrame:
     """A row per probability of `threshold` or more: `file`, `start`, `end`, `class`, `probability`.
 
-    With `merge`, adjoining windows of one class become one row, with their highest probability.
+    `threshold` is one for all, or (classes,). With `merge`, adjoining windows of one class become one row, with
+    their highest probability.
     """
-    threshold = checked("threshold", threshold, Share)
     scores = table.drop(columns=_PLACE, errors="ignore")
     if not set(_PLACE) <= set(table) or not all(map(pd.api.types.is_numeric_dtype, scores.dtypes)):
         raise KitError("Detections need the table of kitlib.predict: file, start, end and a probability per class.")
@@ -40,7 +59,7 @@ def find_detections(table: pd.DataFrame, threshold: float = 0.5, merge: bool = F
 def export_detections(
     table: pd.DataFrame,
     folder: StrPath,
-    threshold: float = 0.5,
+    threshold: float | Mapping[str, float] | pd.Series = DEFAULT_THRESHOLD,
     *,
     names: Mapping[str, str] | pd.Series | None = None,
     merge: bool = False,
@@ -48,22 +67,29 @@ def export_detections(
 ) -> pd.DataFrame:
     """Write `<file>.selections.txt` for Raven and `<file>.labels.txt` for Audacity, for every file in `table`.
 
-    `folder` mirrors the audio's folders, from their common parent down. `names` gives the classes' common names.
+    `folder` mirrors the audio's folders, from their common parent down. `threshold` is one for all classes, or some
+    by code or common name, with 0.5 for the others. `names` replaces the common names that the bundle has.
     Returns a row per audio file: `file`, the number of `detections`, and the paths `raven` and `audacity`.
     """
-    found, common = find_detections(table, threshold, merge), dict({} if names is None else names)
-    sources = {file: Path(os.path.normpath(Path(file).absolute())) for file in table["file"].unique()}
-    root = os.path.commonpath([path.parent for path in sources.values()]) if sources else ""
-    stems = {file: Path(folder).expanduser() / path.relative_to(root) for file, path in sources.items()}
-    targets = {file: (Path(f"{stem}.selections.txt"), Path(f"{stem}.labels.txt")) for file, stem in stems.items()}
-    for path in (path for pair in targets.values() for path in pair):
-        if path.exists() and not overwrite:
-            raise KitError(f"{path} exists, and may hold your edits. Choose another folder, or pass overwrite=True.")
+    common = dict(table.attrs.get("names", {}) if names is None else names)
+    some, others = (threshold, DEFAULT_THRESHOLD) if isinstance(threshold, Mapping | pd.Series) else ({}, threshold)
+    found = find_detections(table, by_class(dict(some), table.columns.difference(_PLACE, False), common, others), merge)
+    exports, counts = label_files(found, table["file"].unique(), folder, common), found["file"].value_counts()
+    write_exports({path: text for pair in exports.values() for path, text in pair.items()}, overwrite)
+    rows = [(file, counts.get(file, 0), *pair) for file, pair in exports.items()]
+    return pd.DataFrame(rows, columns=["file", "detections", "raven", "audacity"])
 
-    found["name"] = [_one_line(common.get(code, code)) for code in found["class"]]
-    rows_of, written = found.groupby("file").indices, []
-    for file, (raven, audacity) in targets.items():
-        own = found.iloc[rows_of.get(file, [])]
+
+def label_files(
+    found: pd.DataFrame, files: Iterable[str], folder: StrPath, names: Mapping[str, str]
+) -> dict[str, dict[Path, str]]:
+    """For each audio file, the paths and texts of its Raven and Audacity files."""
+    sources = {file: Path(os.path.normpath(Path(file).absolute())) for file in files}
+    root = os.path.commonpath([path.parent for path in sources.values()]) if sources else ""
+    found = found.assign(name=[_one_line(names.get(code, code)) for code in found["class"]])
+    rows_of, exports = found.groupby("file").indices, {}
+    for file, source in sources.items():
+        own, stem = found.iloc[rows_of.get(file, [])], Path(folder).expanduser() / source.relative_to(root)
         starts, ends = ([np.format_float_positional(time, trim="0") for time in own[side]] for side in _PLACE[1:])
         selections = {
             "Selection": range(1, len(own) + 1),
@@ -72,19 +98,37 @@ def export_detections(
             "Begin Time (s)": starts,
             "End Time (s)": ends,
             "Low Freq (Hz)": 0,  # the model does not say where in frequency a call is
-            "High Freq (Hz)": RATE // 2,
-            "Begin Path": _one_line(sources[file]),
+            "High Freq (Hz)": _highest_frequency(source),
+            "Begin Path": _one_line(source),
             "File Offset (s)": starts,
             "Species Code": [_one_line(code) for code in own["class"]],
             "Common Name": list(own["name"]),
             "Confidence": list(own["probability"].round(4)),
         }
-        write_table(pd.DataFrame(selections), raven, "\t")
-        lines = map("{}\t{}\t{} ({:.2f})\n".format, starts, ends, own["name"], own["probability"])
-        with atomic_file(audacity) as scratch:
-            scratch.write_text("".join(lines), encoding="utf-8")
-        written.append((file, len(own), raven, audacity))
-    return pd.DataFrame(written, columns=["file", "detections", "raven", "audacity"])
+        labels = map("{}\t{}\t{} ({:.2f})\n".format, starts, ends, own["name"], own["probability"])
+        raven = table_text(pd.DataFrame(selections), "\t")
+        exports[file] = {Path(f"{stem}.selections.txt"): raven, Path(f"{stem}.labels.txt"): "".join(labels)}
+    return exports
+
+
+def write_exports(texts: Mapping[Path, str], overwrite: bool) -> None:
+    """Write the files, unless one would replace another text. So a killed export goes on, and edits are safe."""
+    new = [
+        path for path, text in texts.items() if not path.exists() or path.read_bytes() != text.encode(errors="replace")
+    ]
+    if not overwrite and (taken := next(filter(Path.exists, new), None)):
+        raise KitError(
+            f"{taken} exists, and may hold your edits. Choose another folder, or pass overwrite=True (--overwrite)."
+        )
+    for path in new:
+        write_text(path, texts[path])
+
+
+def _highest_frequency(path: Path) -> int:
+    """In Hz: the highest that both the file and the model have."""
+    with contextlib.suppress(AudioError), open_audio(path) as file:  # a table may outlive its audio
+        return min(file.rate, RATE) // 2
+    return RATE // 2
 
 
 def _one_line(name: object) -> str:

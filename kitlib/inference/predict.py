@@ -1,39 +1,82 @@
 """Scoring any audio, outside the competition."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from kitlib import __version__
 from kitlib.base.errors import KitError, listing, listing_causes
 from kitlib.base.parallel import for_each_file, threads_per_file
-from kitlib.files.audio import find_audio
-from kitlib.files.storage import StrPath
+from kitlib.competition.editions import SPECIES_FOLDERS
+from kitlib.files import audio
+from kitlib.files.cache import Arrays, Cache
+from kitlib.files.storage import StrPath, file_version, fingerprint
+from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
+from kitlib.inference.postprocessing import Stage
+from kitlib.inference.run import Run
 
 
-def predict(bundle_dir: StrPath | Bundle, paths: StrPath | Iterable[StrPath]) -> pd.DataFrame:
-    """Score audio files, and folders of them, window by window.
+def predict(
+    bundle_dir: StrPath | Bundle | Run, paths: StrPath | Iterable[StrPath], work_dir: StrPath | None = None
+) -> pd.DataFrame:
+    """Score audio files, and folders of them, window by window, with a bundle or a single run.
+
+    With `work_dir`, each file's result is kept there, so that the same call goes on after a kill.
 
     Returns
     -------
     A row per window: `file`, `start`, `end` (seconds), and a probability per class. A file that cannot be read
     has no rows; it is printed with its cause, and listed in the table's `attrs["failures"]`.
+    `attrs["names"]` has the common name of each class.
     """
-    files = find_audio(paths)
-    bundle = bundle_dir if isinstance(bundle_dir, Bundle) else Bundle.open(bundle_dir)
-    scorer, blend = Scorer(bundle, threads_per_file(len(files))), bundle.blend
+    files, bundle, failures = audio.find_audio(paths, audio.could_be_audio), as_bundle(bundle_dir), dict[str, str]()
+    table = pd.concat(score_files(bundle, files, work_dir, failures), ignore_index=True)
+    table.attrs = {"failures": failures, "names": bundle.blend.common_names}
+    return table
+
+
+def as_bundle(model: StrPath | Bundle | Run) -> Bundle:
+    """A run is a blend of one member, with the default post-processing."""
+    if isinstance(model, Bundle):
+        return model
+    if not isinstance(model, Run) and not Path(model, "run.json").expanduser().is_file():
+        return Bundle.open(model)
+    run = model if isinstance(model, Run) else Run.open(model)
+    classes, member = run.spec.classes, Member(run.name, {run.name: run.spec.sha256})
+    blend = Blend(SPECIES_FOLDERS, classes, classes, [member], [Stage([1.0])], names=run.info.get("names", {}))
+    return Bundle(blend, [[(run.onnx_path, run.spec)]])
+
+
+def score_files(
+    bundle: Bundle, files: list[Path], work_dir: StrPath | None, failures: dict[str, str]
+) -> Iterator[pd.DataFrame]:
+    """The table of `predict`, file by file. Those that cannot be read go into `failures`."""
+    blend, window_s = bundle.blend, bundle.blend.edition.window_s
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
-    rows, values, failures = list[tuple](), list[np.ndarray](), dict[str, str]()
-    for file, scored in for_each_file(scorer, files, "Scoring", failures):
-        values.append(blend.probabilities(scored))
-        starts = np.arange(len(values[-1])) * float(blend.edition.window_s)
-        ends = np.minimum(starts + blend.edition.window_s, scored[0].duration_s)
-        rows += zip([str(file)] * len(starts), starts, ends)
-    if not rows:
+    scorer, cache = Scorer(bundle, threads_per_file(len(files))), Cache(work_dir, "predictions")
+    model = fingerprint([__version__, blend.to_json(), [spec.digest for own in bundle.networks for _, spec in own]])
+
+    def compute(file: Path) -> Arrays:
+        scored = scorer(file)
+        facts = {"seconds": np.array([scored[0].duration_s]), "silent": np.array([audio.is_silent(file)])}
+        return facts | {"probabilities": blend.probabilities(scored)}
+
+    def stored(file: Path) -> Arrays:
+        return cache.get([model, file_version(file)], lambda: compute(file))
+
+    for file, arrays in for_each_file(stored, files, "Scoring", failures):
+        if arrays["silent"].item():
+            print(f"{file} is silent, or all NaN. Its scores mean nothing.", file=sys.stderr)
+        starts = np.arange(len(arrays["probabilities"])) * window_s
+        ends = np.minimum(starts + window_s, arrays["seconds"])
+        places = pd.DataFrame(
+            {"file": pd.Series([str(file)] * len(starts), dtype=object), "start": starts, "end": ends}
+        )
+        yield places.join(pd.DataFrame(arrays["probabilities"], columns=blend.classes))
+    if len(failures) == len(files):
         raise KitError(f"No file could be read: {listing_causes(failures)}")
-    table = pd.DataFrame(rows, columns=["file", "start", "end"])
-    table = table.join(pd.DataFrame(np.concatenate(values), columns=blend.classes))
-    table.attrs["failures"] = failures
-    return table

@@ -80,6 +80,22 @@ def test_no_detection_gives_empty_tables(table, tmp_path):
     assert list(export_detections(table, tmp_path, 1, merge=True)["detections"]) == [0, 0, 0]
 
 
+def test_thresholds_by_code_or_common_name(table, tmp_path):
+    written = export_detections(table, tmp_path, {"frog": 0.8}, names={"0123": "Frog"})
+    assert written["audacity"][0].read_text().splitlines() == ["0.0\t5.0\tFrog (0.90)", "5.0\t10.0\tNA (0.70)"]
+    written = export_detections(table, tmp_path / "b", pd.Series({"0123": 1, "NA": 0.75}))
+    assert list(written["detections"]) == [0, 0, 1]
+    with pytest.raises(KitError, match="Unknown class '123'. Did you mean '0123'"):
+        export_detections(table, tmp_path, {"123": 0.5})
+
+
+@pytest.mark.parametrize(("rate", "highest"), [(11_025, "5512"), (48_000, "16000")])
+def test_a_selection_ends_where_the_file_or_the_model_does(table, tmp_path, rate, highest):
+    (tmp_path / "audio" / "north").mkdir(parents=True)
+    soundfile.write(table["file"][0], np.zeros(100), rate)
+    assert set(read_raven(export_detections(table, tmp_path / "out")["raven"][0])["High Freq (Hz)"]) == {highest}
+
+
 def test_names_stay_text(table, tmp_path):
     written = export_detections(table[:1], tmp_path, names={"0123": "=A1\tx\ny"})
     assert list(read_raven(written["raven"][0])["Common Name"]) == ["'=A1 x y"]

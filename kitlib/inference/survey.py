@@ -1,0 +1,60 @@
+"""`kitlib predict`: from folders of field recordings to a folder of detections."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from kitlib.competition.labels import recorded_at
+from kitlib.files import audio
+from kitlib.files.storage import StrPath
+from kitlib.files.tables import numbers, read_table, refuse_cells, table_text, write_table
+from kitlib.inference.detections import DEFAULT_THRESHOLD, by_class, find_detections, label_files, write_exports
+from kitlib.inference.predict import as_bundle, score_files
+
+
+def survey(
+    model: StrPath,
+    paths: Iterable[StrPath],
+    folder: Path,
+    threshold: float = DEFAULT_THRESHOLD,
+    thresholds: Mapping[str, float] | None = None,
+    merge: bool = False,
+    overwrite: bool = False,
+) -> str:
+    """Write detections.csv, each file's Raven and Audacity tables, and skipped.csv. Returns a summary.
+
+    `thresholds`, by class or common name, replace `threshold`. Only detections are held in memory, and the scores
+    are kept in `folder`, so that no file is scored twice.
+    """
+    bundle, failures = as_bundle(model), dict[str, str]()
+    blend, files = bundle.blend, audio.find_audio(paths, audio.could_be_audio)
+    lowest = by_class(thresholds or {}, blend.classes, blend.common_names, threshold)
+    print(f"Scoring {len(files):,} files with {bundle}.", flush=True)
+    tables = score_files(bundle, files, folder, failures)
+    found = pd.concat([find_detections(table, lowest, merge) for table in tables], ignore_index=True)
+
+    scored = [str(file) for file in files if str(file) not in failures]
+    exports = label_files(found, scored, folder, blend.common_names)
+    texts = {path: text for pair in exports.values() for path, text in pair.items()}
+    write_exports(texts | {folder / "detections.csv": table_text(_for_people(found, blend.names))}, overwrite)
+    write_table(pd.DataFrame(failures.items(), columns=["file", "cause"]), folder / "skipped.csv")
+    skipped = f" {len(failures):,} files could not be read: see skipped.csv." * bool(failures)
+    return f"{len(found):,} detections in {len(scored):,} files are in {folder / 'detections.csv'}.{skipped}"
+
+
+def _for_people(found: pd.DataFrame, names: dict[str, list[str]]) -> pd.DataFrame:
+    began = pd.to_datetime(found["file"].map({file: recorded_at(file) for file in found["file"].unique()}))
+    clock = (began + pd.to_timedelta(found["start"], unit="s")).dt.strftime("%Y-%m-%d %H:%M:%S")
+    species = pd.DataFrame.from_dict(names, "index", object, ["common_name", "scientific_name"])
+    table = found.assign(time=clock, probability=found["probability"].round(4)).join(species, on="class")
+    return table[["file", "start", "end", "time", "class", *species, "probability"]]
+
+
+def read_thresholds(path: StrPath) -> dict[str, float]:
+    """A table with the columns `class` and `threshold`."""
+    table = read_table(path, ["class", "threshold"])
+    values = numbers(table, "threshold")
+    refuse_cells(table, "threshold", ~values.between(0, 1), "is not from 0 to 1")
+    refuse_cells(table, "class", table["class"].duplicated(), "has a threshold already")
+    return dict(zip(table["class"], values))
