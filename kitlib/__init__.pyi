@@ -12,8 +12,10 @@ from .ensemble.compare import compare as compare
 from .ensemble.compare import paper_table as paper_table
 from .ensemble.compare import run_table as run_table
 from .ensemble.compare import step_table as step_table
+from .ensemble.experiments import log_experiments as log_experiments
 from .ensemble.oof import OutOfFold as OutOfFold
 from .ensemble.oof import predict_oof as predict_oof
+from .ensemble.predictions import out_of_fold as out_of_fold
 from .ensemble.review import review as review
 from .ensemble.search import search as search
 from .files.parameters import check_parameters as check_parameters
@@ -23,6 +25,7 @@ from .inference.blend import Member as Member
 from .inference.bundle import Bundle as Bundle
 from .inference.bundle import pack as pack
 from .inference.detections import export_detections as export_detections
+from .inference.embeddings import embed as embed
 from .inference.outside import import_onnx as import_onnx
 from .inference.predict import predict as predict
 from .inference.run import Run as Run
@@ -33,7 +36,9 @@ from .models.build import build_model as build_model
 from .presence.model import PresenceModel as PresenceModel
 from .recipes import Recipe as Recipe
 from .recipes import get_recipe as get_recipe
+from .training.load import load_model as load_model
 from .training.pseudo_labels import pseudo_label as pseudo_label
+from .training.rounds import noisy_student as noisy_student
 from .training.sweep import sweep as sweep
 from .training.train import train as train
 

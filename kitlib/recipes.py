@@ -1,13 +1,22 @@
 """Recipes: every setting that decides what a run learns. docs/settings.md explains each."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+from kitlib.backgrounds import SNR_DB
 from kitlib.base.errors import KitError, check_choice
-from kitlib.base.settings import Amount, Checked, Count, Positive, Share, Whole
+from kitlib.base.settings import Amount, Checked, Count, Name, Positive, Share, Whole
 from kitlib.files.audio import RATE
 from kitlib.spectrogram import Spectrogram
+
+# These have no group norm or squeeze-excitation: without the median, the length of a chunk does not matter to them.
+_LOCAL_PREDICTORS = ("cnn14", "resnet38")
+OWN_PREDICTORS = ("vanilla", "resnet", *_LOCAL_PREDICTORS, "tiny", "probe")
+_PROBE_SETTINGS = {
+    *("predictor", "secondary_target", "balance", "soundscape_share", "pseudo_share", "n_folds", "classes", "taxa"),
+    *("noise_mix", "backgrounds", "loss", "steps", "batch_size", "learning_rate", "weight_decay", "dropout"),
+    *("validation_clips", "place", "radius_km", "distance_power"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Recipe(Checked):
     compression: Literal["power", "log"] = "power"
     compression_a: Annotated[float, -10, 10] = 0.0
     learn_compression: bool = True
-    median: Literal["on", "off", "offset"] = "on"
+    median: Literal["on", "off", "offset", "smooth"] = "on"
     # Predictor and pooling
     predictor: str = "vanilla"
     pretrained: bool = False
@@ -45,12 +54,17 @@ class Recipe(Checked):
     secondary_target: Share = 1.0
     balance: Share = 0.0
     crops: Count = 1
+    salient: bool = False
     presence_guided: bool = False
     soundscape_share: Share = 0.0
     pseudo_share: Share = 0.0
     n_folds: Annotated[int, 2, 100] = 10
+    classes: tuple[Name, ...] = ()
+    taxa: tuple[Name, ...] = ()
     # Augmentation
     noise_mix: Share = 1.0
+    snr_db: tuple[Annotated[float, -60, 60], ...] = ()  # lowest and highest
+    backgrounds: Whole = 0
     noise_only: Share = 0.0
     noise_rescale: bool = False
     site_noise: Share = 0.0
@@ -67,9 +81,11 @@ class Recipe(Checked):
     optimizer: Literal["adam", "adamw"] = "adam"
     schedule: Literal["plateau", "cosine"] = "plateau"
     steps: Whole = 1_000_000  # 0: as many as fit into max_minutes
+    finish_in_time: bool = False
     batch_size: Count = 16
     learning_rate: Positive = 1e-3
     weight_decay: Amount = 0.0
+    clip_gradients: Amount = 0.0
     pretrained_rate: Amount = 1.0
     freeze_steps: Whole = 0
     average_weights: Share = 0.0
@@ -85,6 +101,9 @@ class Recipe(Checked):
         super().__post_init__()
         rules = {
             "fmin must be below fmax": self.fmin < self.fmax,
+            "a probe needs a number of steps": self.steps or self.predictor != "probe",
+            "snr_db must be the lowest and the highest ratio": not self.snr_db
+            or (len(self.snr_db) == 2 and self.snr_db[0] <= self.snr_db[1]),
             "hop must not exceed n_fft": self.hop <= self.n_fft,
             "soundscape_share and pseudo_share must add up to at most 1": self.soundscape_share + self.pseudo_share
             <= 1,
@@ -100,6 +119,38 @@ class Recipe(Checked):
             if not holds:
                 raise KitError(f"In this recipe, {rule}.")
 
+    def replace(self, **changes: Any) -> Self:
+        """A copy with `changes`. Settings that depend on them follow, and one that would do nothing is refused."""
+        new, following = super().replace(**changes), dict[str, Any]()
+        if new.predictor != self.predictor:  # the cut was chosen for another network
+            following |= {"stages": 0} | ({"drop_path": 0} if new.predictor in OWN_PREDICTORS else {})
+        changed = any(getattr(new, name) != getattr(self, name) for name in ("excerpt_s", "median", "predictor"))
+        if changed and not (new.predictor in _LOCAL_PREDICTORS and new.median == "off"):
+            following["context_s"] = new.excerpt_s
+        new = super().replace(**following | changes)
+        for name, lacks in new._idle_settings().items():
+            if name in changes and getattr(new, name) not in (getattr(self, name), getattr(Recipe, name)):
+                raise KitError(f"{name} does nothing in this recipe: it needs {lacks}.")
+        return new
+
+    def _idle_settings(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with what it lacks."""
+        needs = [
+            ("pooling='lme'", self.pooling == "lme", ["sharpness", "learn_sharpness"]),
+            ("a dropout above 0", self.dropout, ["dropout_samples"]),
+            ("schedule='plateau'", self.schedule == "plateau", ["patience"]),
+            ("schedule='cosine' and a number of steps", self.schedule == "cosine" and self.steps, ["finish_in_time"]),
+            (
+                "a noise_mix above 0",
+                self.noise_mix,
+                ["snr_db", "backgrounds", "noise_only", "noise_rescale", "site_noise"],
+            ),
+            ("the paper's mixing, snr_db=[]", not self.snr_db, ["noise_rescale"]),
+            ("a timm model as predictor", self.predictor not in OWN_PREDICTORS, ["stages", "drop_path"]),
+            ("a network, and this is a probe", self.predictor != "probe", set(self.names()) - _PROBE_SETTINGS),
+        ]
+        return {name: what for what, holds, names in needs if not holds for name in names}
+
     @property
     def spectrogram(self) -> Spectrogram:
         return Spectrogram(self.n_fft, self.hop, self.bands, self.fmin, self.fmax)
@@ -109,7 +160,7 @@ class Recipe(Checked):
         return {name: value for name, value in self.to_json().items() if getattr(self, name) != getattr(Recipe, name)}
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"place": list(self.place)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
 
 
 _PANNS = Recipe(
@@ -122,37 +173,44 @@ _PANNS = Recipe(
     median="off",
     pretrained=True,
     context_s=600,
+    backgrounds=500,
 )
 _B0 = Recipe(
     n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
     predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
     compression="log", compression_a=5, learn_compression=False,
     excerpt_s=5, context_s=5, margins=False,
-    balance=0.5, equal_levels=True, noise_mix=0.8, mixup=0.5,
+    balance=0.5, equal_levels=True, noise_mix=0.9, snr_db=SNR_DB, backgrounds=2000, mixup=0.5,
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
 )  # fmt: skip
 _CPU = _B0.replace(
     n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4,
-    loss="softmax", balance=1, crops=3, secondary_target=0, site_noise=0.6, noise_only=0.05, soundscape_share=0.15,
+    loss="softmax", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
+    soundscape_share=0.15,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
 RECIPES = {
-    "vanilla": Recipe(),
-    "resnet": Recipe(predictor="resnet", fmax=15_000),
+    "vanilla": Recipe(backgrounds=500),
+    "resnet": Recipe(predictor="resnet", fmax=15_000, backgrounds=500),
     "cnn14": _PANNS.replace(predictor="cnn14", fmax=8000),
     "resnet38": _PANNS.replace(predictor="resnet38", fmax=14_000),
     "b0": _B0,
     "cpu": _CPU,
     "gpu": _CPU.replace(
-        predictor="tf_efficientnetv2_s.in21k", stages=0,
+        predictor="tf_efficientnetv2_s.in21k", backgrounds=4000, clip_gradients=10,
         n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
         balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
-        steps=30_000, batch_size=64, learning_rate=1e-3, average_weights=0.999,
+        steps=30_000, finish_in_time=True, batch_size=64, learning_rate=1e-3, average_weights=0.999,
         validate_every=1000, validation_clips=2000,
     ),
     "demo": _CPU.replace(
-        predictor="tiny", pretrained=False, stages=0, bands=48, dropout=0.1, loss="bce", crops=1, n_folds=3,
-        steps=400, learning_rate=5e-3, validate_every=50,
+        predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce", n_folds=3,
+        snr_db=(-5, 15), backgrounds=24, steps=400, learning_rate=5e-3, validate_every=50,
+    ),
+    "probe": Recipe(
+        predictor="probe", loss="softmax", balance=1, secondary_target=0, soundscape_share=0.15, backgrounds=1000,
+        optimizer="adamw", schedule="cosine", steps=600, batch_size=128, learning_rate=3e-3, weight_decay=0.1,
+        dropout=0.3, validation_clips=2000,
     ),
 }  # fmt: skip
 

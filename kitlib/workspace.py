@@ -1,5 +1,6 @@
 """Where a notebook's data and results are, on Kaggle and elsewhere."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from typing import Any
 
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.files import mounts
-from kitlib.files.storage import StrPath, as_paths, plain_name, refuse_inside
+from kitlib.files import hub, mounts
+from kitlib.files.storage import StrPath, as_paths, atomic_file, plain_name, read_document, refuse_inside
 
 SESSION_MINUTES = 11.5 * 60  # Kaggle ends a session at 12 hours
 
@@ -70,9 +71,12 @@ def input_path(value: StrPath) -> Path | None:
     """The file or folder that a parameter such as `noise_dir` names; None if it is empty.
 
     On Kaggle it may be an attached input: `owner/slug`, or `owner/slug/path/below`.
+    `hf://owner/repository/file` is downloaded from Hugging Face, with an ONNX file's external data.
     """
     if not value:
         return None
+    if str(value).startswith("hf://"):
+        return hub.download(str(value))
     path = Path(value).expanduser()
     return path if path.is_absolute() or path.exists() or not mounts.attached() else mounts.resolve(str(value))
 
@@ -82,14 +86,30 @@ def default_recipe(competition: Competition) -> str:
     return "demo" if competition.synthetic else "cpu"
 
 
-def training_minutes(max_minutes: float | None, sized_by_time: bool) -> float | None:
-    """The time limit to train under: on Kaggle, no more than is left of the session."""
-    if not mounts.attached() or isinstance(max_minutes, str) or (max_minutes is None and sized_by_time):
-        return max_minutes
+def minutes_left() -> float:
+    """Of a Kaggle session; infinite elsewhere."""
+    if not mounts.attached():
+        return math.inf
     # The set-up cell notes the start, so that the runs of a sweep share one session.
-    spent = (time.time() - float(os.environ.get("KITLIB_SESSION_START", time.time()))) / 60
-    left = max(1.0, SESSION_MINUTES - spent)
-    return left if max_minutes is None else min(max_minutes, left)
+    return max(1.0, SESSION_MINUTES - (time.time() - float(os.environ.get("KITLIB_SESSION_START", time.time()))) / 60)
+
+
+def folds_table(work: Path) -> Path:
+    """Where the split is kept. On Kaggle it starts as the longest attached one: a split only ever grows."""
+    attached = [folder / "folds.csv" for folder in mounts.attached() if (folder / "folds.csv").exists()]
+    if attached and not (work / "folds.csv").exists():
+        with atomic_file(work / "folds.csv") as scratch:
+            scratch.write_bytes(max((path.read_bytes() for path in attached), key=len))
+    return work / "folds.csv"
+
+
+def pseudo_labels_for(run: Path, work: Path) -> Path:
+    """The round that this run has learnt from, or else the latest: `pseudo_labels`, `pseudo_labels-2`, ..."""
+    if (run / "run.json").exists():
+        return earlier_result(read_document(run / "run.json").get("pseudo_labels") or "pseudo_labels", work)
+    names = {path.name for folder in (work, *mounts.attached()) for path in folder.glob("pseudo_labels-*")}
+    numbers = [int(number) for name in names if (number := name.removeprefix("pseudo_labels-")).isdigit()]
+    return earlier_result(f"pseudo_labels-{max(numbers)}" if numbers else "pseudo_labels", work)
 
 
 def templates() -> Path:

@@ -34,7 +34,7 @@ def test_the_quickstarts_hour_buys_unlike_members_and_a_student_on_two_folds(dem
     shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, **options)
     runs = find_runs(tmp_path / "work")
     assert [run.name.removeprefix("quickstart-") for run in runs] == [
-        f"{name}-{fold}" for name in ("fine", "plain", "resnet", "student-of-6-steps") for fold in (0, 1)
+        f"{name}-{fold}" for name in ("fine", "plain", "resnet", "student-of-12-steps") for fold in (0, 1)
     ]
     assert len({run.info["family"] for run in runs}) == 4
     assert "on 6 held-out synthetic soundscapes" in shown  # no student has seen its fold's site
@@ -55,7 +55,9 @@ def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_pat
         run_notebook("notebooks/08_sweep.ipynb", tmp_path, **folders, **options)
     assert student.onnx_path.stat().st_mtime_ns == written
 
-    shown = run_notebook("notebooks/05_ensemble.ipynb", tmp_path, **folders, pair=["first", "student"])
+    shown = run_notebook(
+        "notebooks/05_ensemble.ipynb", tmp_path, **folders, pair=["first", "student"], paper_table=True
+    )
     assert "ensemble: removal, max pooling" in shown and "We cannot tell" in shown and "Out-of-fold macro AUC" in shown
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, NewType, Self, get_args, get_origin
 
 from kitlib.base.errors import KitError, check_choice
 
@@ -12,6 +12,7 @@ Amount = Annotated[float, 0, math.inf]
 Positive = Annotated[float, 1e-12, math.inf]
 Count = Annotated[int, 1, math.inf]
 Whole = Annotated[int, 0, math.inf]
+Name = NewType("Name", str)  # of a class: YAML reads 47158 as a number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,10 @@ def checked(name: str, value: Any, hint: Any) -> Any:
     form, parts = get_origin(hint), get_args(hint)
     if form is Annotated:
         return _number(name, value, *parts)
+    if hint is Name:
+        return str(value)
     if form is tuple:
+        value = [value] if parts[0] is Name and isinstance(value, str | int) else value
         any_length = parts[-1] is ...
         if not isinstance(value, list | tuple) or not (any_length or len(value) == len(parts)):
             raise KitError(f"{name} must be a list{'' if any_length else f' of {len(parts)}'}, not {value!r}.")

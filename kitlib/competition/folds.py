@@ -1,41 +1,104 @@
-"""Folds that keep recordists, and sites, apart. They depend on the tables alone, never on a seed."""
+"""Folds that keep recordists, and sites, apart. They depend on the tables and the stored split, never on a seed."""
+
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-ALWAYS_TRAIN = -1
+ALWAYS_TRAIN, UNASSIGNED = -1, -2
 MIN_SITES = 3
 Fold = int | str  # a number, or "all" for a final refit
+# Among the ids that a run saw, this stands for all focal recordings: outside models train on xeno-canto too.
+ANY_FOCAL = "<any focal recording>"
 
 
-def recording_folds(recordings: pd.DataFrame, n_folds: int) -> np.ndarray:
+def recording_folds(recordings: pd.DataFrame, n_folds: int, known: np.ndarray | None = None) -> np.ndarray:
     """A fold per focal recording, with each class spread as evenly as whole recordists allow.
 
-    Copies of one recording share a fold. Where a class would lie in a single fold, one of its recordists
-    gets `ALWAYS_TRAIN`, so that every fold trains on every class.
+    Copies of one recording share a fold. The `known` folds stay, but for those that are `UNASSIGNED`.
     """
     if recordings.empty:
         return np.zeros(0, int)
     groups = recordist_groups(recordings)
+    known = np.full(len(groups), UNASSIGNED) if known is None else known
     labels = pd.factorize(recordings["primary_label"], sort=True)[0]
     counts = sparse.csr_array((np.ones(len(groups)), (groups, labels)))
-    sizes, totals = counts.sum(axis=1), counts.sum(axis=0)
-    filled, load, fold_of = np.zeros((n_folds, len(totals))), np.zeros(n_folds), np.zeros(len(sizes), int)
-    for group in np.argsort(-sizes, kind="stable"):
+    sizes, totals, fold_of = (
+        counts.sum(axis=1),
+        counts.sum(axis=0),
+        pd.Series(known).groupby(groups).max().to_numpy(copy=True),
+    )
+    filled, load = np.zeros((n_folds, len(totals))), np.zeros(n_folds)
+    for group in np.lexsort((-sizes, fold_of == UNASSIGNED)):
         span = slice(counts.indptr[group], counts.indptr[group + 1])
         present = counts.indices[span]
         share = counts.data[span] / totals[present]
-        fold = np.lexsort((load, (filled[:, present] * share).sum(axis=1).round(12)))[0]
-        filled[fold, present] += share
-        load[fold] += sizes[group]
-        fold_of[group] = n_folds - 1 - fold  # the largest recordist goes last, so that fold 0 is a typical one
-    by_class = counts.tocsc()
-    for owners in np.split(by_class.indices, by_class.indptr[1:-1]):
-        if len(set(fold_of[owners])) == 1:
-            fold_of[owners[sizes[owners].argmin()]] = ALWAYS_TRAIN
-    return fold_of[groups]
+        if fold_of[group] == UNASSIGNED:
+            # Of equals the last: the largest recordist goes there, so that fold 0 is a typical one.
+            fold_of[group] = np.lexsort((-load, -(filled[:, present] * share).sum(axis=1).round(12)))[-1]
+        if fold_of[group] != ALWAYS_TRAIN:
+            filled[fold_of[group], present] += share
+            load[fold_of[group]] += sizes[group]
+    return keep_classes_in_training(
+        np.where(known == UNASSIGNED, fold_of[groups], known), groups, recordings["primary_label"]
+    )
+
+
+def soundscape_folds(
+    soundscapes: pd.DataFrame, n_folds: int, labels: pd.Series, only_here: Collection[str], known: np.ndarray
+) -> np.ndarray:
+    """A fold per soundscape, by `group`. Fold 0 judges the most classes. The `known` folds stay.
+
+    Parameters
+    ----------
+    labels : the classes in each soundscape, as tuples.
+    only_here : the classes that have no focal recording. A site that alone has one always trains.
+
+    Sites without labels always train, unless none has any: then some are held out, as backgrounds to validate on.
+    """
+    groups, labelled = soundscapes["group"], soundscapes["labelled"]
+    rare = labels.map(lambda names: [name for name in names if name in only_here])
+    alone = keep_classes_in_training(pd.factorize(groups)[0], groups, rare) == ALWAYS_TRAIN
+    fold_of = pd.Series(known).groupby(groups.to_numpy()).max().to_dict()
+    counted = labelled & ~alone if labelled.any() or groups.nunique() < n_folds else ~labelled
+    sizes = groups[counted].value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    used = known.max(initial=-1) + 1
+    load = np.bincount(known[counted & (known >= 0)], minlength=used or min(n_folds, len(sizes)))
+    for group, size in sizes.items():
+        if fold_of[group] == UNASSIGNED:
+            fold_of[group] = (load.argmin() - (not used)) % len(load)  # the largest goes last, as for recordists
+            load[load.argmin()] += size
+    folds = np.where(known == UNASSIGNED, groups.map(fold_of).to_numpy(int).clip(min=ALWAYS_TRAIN), known)
+    if not used:
+        judged = [len(set().union(*labels[folds == fold])) for fold in range(len(load))]
+        folds = np.r_[np.argsort(np.argsort(np.negative(judged), kind="stable")), ALWAYS_TRAIN][folds].astype(int)
+    return keep_classes_in_training(folds, groups, rare)
+
+
+def keep_classes_in_training(folds: np.ndarray, groups: pd.Series | np.ndarray, labels: pd.Series) -> np.ndarray:
+    """Where a class would lie in a single fold, its smallest group gets `ALWAYS_TRAIN`.
+
+    `labels` holds a name, or a list of names, for each file.
+    """
+    folds, numbers = folds.copy(), pd.factorize(np.asarray(groups), sort=True)[0]
+    sizes, names = np.bincount(numbers), labels.reset_index(drop=True).explode().dropna()
+    for _, rows in sorted(names.groupby(names.to_numpy()).groups.items()):
+        if len(set(folds[rows])) == 1:
+            owners = np.unique(numbers[rows])
+            folds[numbers == owners[sizes[owners].argmin()]] = ALWAYS_TRAIN
+    return folds
+
+
+def held_out(folds: pd.Series, fold: Fold, repeat: bool = False) -> np.ndarray:
+    """A mask of the files that `fold` must not train on.
+
+    With `repeat`, fewer groups than folds go round: of four sites, folds 0 and 4 hold out the same.
+    """
+    if isinstance(fold, str) or not (folds >= 0).any():
+        return np.zeros(len(folds), bool)
+    return (folds == (fold % (folds.max() + 1) if repeat else fold)).to_numpy()
 
 
 def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
@@ -75,21 +138,3 @@ def soundscape_groups(soundscapes: pd.DataFrame) -> pd.Series:
 def unseen_groups(soundscapes: pd.DataFrame, seen: frozenset[str]) -> list[str]:
     """The labelled sites, or days of a site, of which no recording is among `seen`."""
     return sorted(set(soundscapes["group"][unseen(soundscapes, seen) & soundscapes["labelled"]]))
-
-
-def held_out_soundscapes(soundscapes: pd.DataFrame, fold: Fold, n_folds: int) -> np.ndarray:
-    """A mask of the soundscapes, labelled or not, that `fold` must not train on.
-
-    With fewer labelled groups than folds, the groups repeat: of four sites, folds 0 and 4 hold out the same.
-    """
-    groups = soundscape_groups(soundscapes)
-    sizes = groups[soundscapes["labelled"]].value_counts().sort_index()
-    if isinstance(fold, str) or sizes.empty:
-        return np.zeros(len(soundscapes), bool)
-    load, held = np.zeros(min(n_folds, len(sizes))), []
-    for group, size in sizes.sort_values(ascending=False, kind="stable").items():
-        lightest = load.argmin()
-        load[lightest] += size
-        if lightest == (fold + 1) % len(load):  # the largest group goes last, as for recordists
-            held.append(group)
-    return groups.isin(held).to_numpy()

@@ -56,6 +56,7 @@ class Competition:
     backgrounds: list[Path] = field(repr=False)
     foreign_labels: dict[str, str] = field(repr=False)
     notes: list[str] = field(repr=False)
+    n_folds: int = field(default=0, repr=False)  # once it is split: then `recordings` and `soundscapes` have a `fold`
 
     @property
     def synthetic(self) -> bool:

@@ -47,7 +47,7 @@ def _sites(oof: OutOfFold) -> dict[str, np.ndarray]:
 
 
 def run_table(competition: Competition, runs: Sequence[Run], work_dir: StrPath) -> pd.DataFrame:
-    """A row per run: what differs in its recipe, its cost, and its macro AUC on the files that it may be scored on."""
+    """A row per run: what differs in its recipe, its cost, and its macro AUC over its own classes on unseen files."""
     recipes = pd.DataFrame([{name: str(value) for name, value in run.info["recipe"].items()} for run in runs])
     differing, rows = recipes.columns[recipes.nunique() > 1], []
     for run in runs:
@@ -55,8 +55,10 @@ def run_table(competition: Competition, runs: Sequence[Run], work_dir: StrPath) 
         row |= {name: run.info["recipe"].get(name) for name in differing if name not in row}
         row["training min"] = run.info.get("train_seconds", np.nan) / 60
         row["CPU s per file"] = cpu_seconds(run, work_dir) * competition.edition.test_file_s / 60
-        oof = predict_oof(competition, [run], work_dir).judged_by("macro_auc")
-        if len(oof.files):
+        if set(run.spec.classes).isdisjoint(competition.classes):
+            row["scored on"] = "nothing: it has other classes"
+        elif len((oof := predict_oof(competition, [run], work_dir).judged_by("macro_auc")).files):
+            oof = oof.for_classes(run.spec.classes)
             values = _values(oof, oof.members)
             aucs = pd.Series(class_auc(oof.truth, values[oof.rows]), competition.classes)
             row |= {"scored on": str(oof), "AUC": aucs.mean(), "classes not judged": aucs.isna().sum()}
@@ -86,7 +88,7 @@ def step_table(oof: OutOfFold) -> pd.DataFrame:
 def paper_table(oof: OutOfFold, focal: OutOfFold, trials: int = 3) -> pd.DataFrame:
     """Table 1 of Schlüter 2021: F-scores of members and ensembles, and who is in which ensemble.
 
-    `focal` is `predict_oof(..., focal=True)` for the same runs, and is judged at a probability of 0.5.
+    `focal` is `predict_oof(..., focal=True, mixed=False)` for the same runs, and is judged at a probability of 0.5.
     """
     oof, focal, everyone = oof.judged_by("pooled_f1"), focal.judged_by("pooled_f1"), oof.members
     if not halves(oof):
@@ -111,7 +113,9 @@ def paper_table(oof: OutOfFold, focal: OutOfFold, trials: int = 3) -> pd.DataFra
         if oof.is_focal:  # these very files chose the ensembles, so only the cross-fitted score is fair
             row["pooled F", "focal"] = oof.score(values)
         else:
-            row["pooled F", "focal"] = focal.score(focal.answer(at_half)) if len(focal.files) else np.nan
+            row["pooled F", "focal"] = (
+                focal.score(focal.answer(at_half)) if set(chosen[name]) <= set(focal.members) else np.nan
+            )
             row |= {("pooled F", site): oof.score(values, windows) for site, windows in _sites(oof).items()}
             row["pooled F", "all sites"] = oof.score(values)
             row["row-wise F1", "all sites"] = oof.score(values, metric="row_f1")
@@ -128,23 +132,31 @@ class Comparison(NamedTuple):
     low: float
     high: float
     verdict: str
+    names: str
 
     def __str__(self) -> str:
-        return f"{self.verdict} Difference {self.difference:+.3f}, 95% interval {self.low:+.3f} to {self.high:+.3f}."
+        if np.isnan(self.difference):
+            return f"{self.names}: {self.verdict}"
+        return f"{self.verdict} {self.names}: {self.difference:+.3f}, 95% interval {self.low:+.3f} to {self.high:+.3f}."
 
 
 def compare(competition: Competition, runs: Sequence[Run], first: str, second: str, work_dir: StrPath) -> Comparison:
-    """Compare two runs by name, with a paired bootstrap over the files that neither has seen."""
+    """Compare two runs by name on the classes of both, with a paired bootstrap over the files that are new to both."""
     by_name = {run.name: run for run in runs}
     for name in (first, second):
         check_choice("run", name, by_name)
-    return bootstrap(predict_oof(competition, [by_name[first], by_name[second]], work_dir, by_member=False))
+    pair = [by_name[first], by_name[second]]
+    oof = predict_oof(competition, pair, work_dir, members=[first, second])
+    return bootstrap(oof.for_classes([name for name in pair[0].spec.classes if name in pair[1].spec.classes]))
 
 
 def bootstrap(oof: OutOfFold) -> Comparison:
     """Compare the two members of `oof`."""
+    names = " minus ".join(member.name for member in [*oof.members, *oof.unscored])
     if len(oof.members) < 2 or len(oof.files) < _FEWEST_FILES:
-        return Comparison(np.nan, np.nan, np.nan, f"We cannot tell: fewer than {_FEWEST_FILES} files can score both.")
+        return Comparison(
+            np.nan, np.nan, np.nan, f"We cannot tell: fewer than {_FEWEST_FILES} files can score both.", names
+        )
     first, second, rng = _values(oof, oof.members[:1]), _values(oof, oof.members[1:]), np.random.default_rng(0)
     by_file = [np.flatnonzero(oof.file_of == file) for file in range(len(oof.files))]
     draws = rng.choice(len(by_file), (_DRAWS, len(by_file)))
@@ -153,5 +165,5 @@ def bootstrap(oof: OutOfFold) -> Comparison:
     winner = oof.members[int(high < 0)].name
     verdict = f"{winner} is better" if low > 0 or high < 0 else "We cannot tell which is better"
     return Comparison(
-        oof.score(first) - oof.score(second), low, high, f"{verdict}, by {METRICS[oof.metric].label} on {oof}."
+        oof.score(first) - oof.score(second), low, high, f"{verdict}, by {METRICS[oof.metric].label} on {oof}.", names
     )

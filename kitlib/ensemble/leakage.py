@@ -1,12 +1,11 @@
 """Keeping leakage out of scores: a run may be scored only on files of sites and recordists that it has not seen."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from kitlib.competition.folds import unseen
+from kitlib.competition.folds import ANY_FOCAL, unseen
 from kitlib.inference.run import Run
 
 
@@ -15,10 +14,6 @@ def scorable(files: pd.DataFrame, runs: Sequence[Run]) -> np.ndarray:
     return files["labelled"].to_numpy() & np.any([unseen(files, run.seen) for run in runs if not run.is_refit], axis=0)
 
 
-def join_folds(runs: Sequence[Run]) -> list[list[Run]]:
-    """The runs of each member: those that differ in their fold alone."""
-    members, repeats = defaultdict(list), Counter[tuple]()
-    for run in runs:
-        repeats[run.info["family"], run.info["fold"]] += 1
-        members[run.info["family"], repeats[run.info["family"], run.info["fold"]]].append(run)
-    return list(members.values())
+def may_know_focal(runs: Sequence[Run]) -> bool:
+    """Whether one is an outside model, or has learnt from one, which will have trained on xeno-canto too."""
+    return any(ANY_FOCAL in run.seen for run in runs)

@@ -8,22 +8,26 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, listing
 from kitlib.competition.folds import validation_sample
 from kitlib.competition.geography import species_near
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.metrics import METRICS
 from kitlib.competition.reader import Competition
-from kitlib.ensemble.leakage import join_folds, scorable
+from kitlib.ensemble.leakage import may_know_focal, scorable
+from kitlib.ensemble.members import Groups, join_folds, make_members, named_groups
+from kitlib.ensemble.mixtures import in_backgrounds
 from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
+from kitlib.inference.own_step import window_table
 from kitlib.inference.postprocessing import PostProcessing, Scores, answer, member_scores
+from kitlib.inference.priors import Priors, call_rates
 from kitlib.inference.run import Run
-from kitlib.inference.stored import CENTRAL_S, cpu_seconds, stored_timelines
+from kitlib.inference.stored import CENTRAL_S, central_excerpt, stored_timelines
 from kitlib.inference.timeline import Timeline, count_windows
 
-SOUNDSCAPES, FOCAL = "soundscapes", "focal recordings"
+SOUNDSCAPES, FOCAL, MIXED = "soundscapes", "focal recordings", "focal recordings mixed into unseen backgrounds"
 MOST_FOCAL_FILES = 600
 
 
@@ -33,20 +37,24 @@ class OutOfFold:
 
     Attributes
     ----------
-    files : `path`, `site`, `group`, `count` (of windows, up to the last labelled one or the end of the audio).
+    files : `path`, `site`, `hour`, `group`, `count` (of windows, up to the last labelled one or the end of the audio).
     windows : the labelled ones: `path`, `start`, `end`, `labels`.
     timelines : for each member and file, those of its runs that may score the file.
     notes : which runs were left out, and why.
+    unscored : members that belong in a blend, though these files cannot judge them.
+    call_rates : for the site and hour priors. A file's own group never counts towards its prior.
     """
 
     competition: Competition
-    kind: str  # SOUNDSCAPES or FOCAL
+    kind: str  # SOUNDSCAPES, FOCAL or MIXED
     metric: str
     files: pd.DataFrame
     windows: pd.DataFrame
     timelines: dict[Member, list[list[Timeline]]]
     site_species: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    unscored: list[Member] = field(default_factory=list)
+    call_rates: list[dict] = field(default_factory=list)
     parent: "tuple[OutOfFold, np.ndarray] | None" = None
     _pooled: dict = field(default_factory=dict, repr=False)
 
@@ -66,7 +74,7 @@ class OutOfFold:
 
     @property
     def is_focal(self) -> bool:
-        return self.kind == FOCAL
+        return self.kind != SOUNDSCAPES
 
     @property
     def window_s(self) -> float:
@@ -95,17 +103,31 @@ class OutOfFold:
         known = set(self.competition.classes)
         return np.array([len(set(labels) - known) for labels in self.windows["labels"]], int)
 
+    @cached_property
+    def _prior(self) -> np.ndarray | None:
+        if self.is_focal or not self.call_rates:
+            return None
+        priors = Priors(self.call_rates, self.competition.classes)
+        return np.concatenate([priors.shift(*place) for place in self.files[["site", "hour", "group"]].to_numpy()])
+
+    def classes_of(self, member: Member) -> set[str]:
+        return {name for lines in self.timelines[member] for line in lines for name in line.classes if name}
+
+    def table(self, values: np.ndarray) -> pd.DataFrame:
+        """(all windows, classes) values, after the columns `row_id`, `file`, `site` and `hour`."""
+        competition = self.competition
+        return window_table(values, self.files["path"], self.files["count"], competition.edition, competition.classes)
+
     def scores(self, member: Member, rule: PostProcessing) -> Scores:
         """A member's logits for all windows of all files."""
-        key = (member, rule.pooling, rule.rivalry, rule.overlap, rule.two_level, rule.species_set)
+        key = (member, rule.pooling, rule.rivalry, rule.softmax, rule.overlap, rule.two_level, rule.species_set)
         if key not in self._pooled and self.parent:
             self._pooled[key] = self.parent[0].scores(member, rule).only(self.parent[1])
         elif key not in self._pooled:
             layout = (self.window_s, rule, self.competition.classes)
             files = zip(self.timelines[member], self.files["count"], self.files["site"])
-            self._pooled[key] = Scores.join(
-                [member_scores(t, n, *layout, self.site_species.get(s)) for t, n, s in files]
-            )
+            joined = Scores.join([member_scores(t, n, *layout, self.site_species.get(s)) for t, n, s in files])
+            self._pooled[key] = joined._replace(spread=member.spread, prior=self._prior)
         return self._pooled[key]
 
     def answer(self, blend: Blend) -> np.ndarray:
@@ -125,6 +147,11 @@ class OutOfFold:
         parts = {"files": self.files[keep], "windows": self.windows[keep[self.file_of]]}
         return dataclasses.replace(self, **parts, parent=(self, keep), _pooled={})
 
+    def for_classes(self, classes: Sequence[str]) -> "OutOfFold":
+        """Only `classes` are scored, as for a specialist."""
+        scored = [name for name in self.competition.scored_classes if name in classes]
+        return dataclasses.replace(self, competition=dataclasses.replace(self.competition, scored_classes=scored))
+
     def judged_by(self, metric: str) -> "OutOfFold":
         return dataclasses.replace(self, metric=metric)
 
@@ -134,8 +161,9 @@ def predict_oof(
     runs: Sequence[Run],
     work_dir: StrPath,
     *,
+    members: Sequence[str] | Blend = (),
     focal: bool = False,
-    by_member: bool = True,
+    mixed: bool = True,
     site_places: Mapping[str, Sequence[float]] | None = None,
 ) -> OutOfFold:
     """Score runs on labelled soundscapes, or on focal recordings if `focal` or if no soundscape is new to all.
@@ -143,37 +171,84 @@ def predict_oof(
     Parameters
     ----------
     work_dir : where timelines are cached.
-    by_member : a recipe's folds are one member, for which its refit is shipped if there is one. Else each run is one.
+    members : exactly these, by the names of runs or members, or a blend's. By default, all that can be scored.
+    mixed : focal recordings are first mixed into backgrounds, since clean ones flatter a model.
     site_places : {site: [latitude, longitude]}. There, only species recorded within 60 km are predicted.
     """
-    for run in runs:
-        if not set(run.spec.classes) & set(competition.classes):
-            raise KitError(f"The run {run.folder} was trained on other classes than those of {competition.folder}.")
-    members = join_folds(runs) if by_member else [[run] for run in runs]
-    sources = {SOUNDSCAPES: _soundscapes(competition), FOCAL: _recordings(competition)}
-    judged = [own for own in members if any(scorable(files, own).any() for files, _ in sources.values())]
-    notes = [
-        f"{own[0].name} is left out: it is a refit without folds, or has seen every labelled file. "
-        "To ship it, give run_dirs only runs like it."
-        for own in members
-        if judged and own not in judged
-    ]
-    notes += ["No labelled file is new to any run."] * (not judged)
-    members = judged or members
-    site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
-
-    for kind in [FOCAL] if focal else sources:
-        files, windows = sources[kind]
-        wanted = _new_to_all(kind, files, members, notes)
-        if found := dict(stored_timelines(wanted, work_dir, competition.edition.window_s / 2, central=kind == FOCAL)):
-            break
-    files, windows = (table[table["path"].isin(list(found))] for table in (files, windows))
-    files = files.assign(count=1 if kind == FOCAL else _count_windows(files, windows, competition.edition.window_s))
-    timelines = {
-        _member(own, work_dir): [[found[path][run] for run in own if run in found[path]] for path in files["path"]]
-        for own in members
+    groups = named_groups(runs, members) if members else join_folds(runs)
+    foreign = [name for name, own in groups.items() if set(own[0].spec.classes).isdisjoint(competition.classes)]
+    if foreign and (members or len(foreign) == len(groups)):
+        raise KitError(f"{listing(foreign)}: trained on other classes than those of {competition.folder}.")
+    notes = [f"{name} is left out: it was trained on other classes." for name in foreign]
+    groups = {name: own for name, own in groups.items() if name not in foreign}
+    sources = {SOUNDSCAPES: _soundscapes(competition), MIXED if mixed else FOCAL: _recordings(competition)}
+    judged = {
+        name: own for name, own in groups.items() if any(scorable(files, own).any() for files, _ in sources.values())
     }
-    return OutOfFold(competition, kind, competition.edition.metric, files, windows, timelines, site_species, notes)
+    if judged and not members:
+        notes += [
+            f"{name} is left out: it is a refit without folds, or has seen every labelled file. "
+            "Name it in `weights` to ship it."
+            for name in groups
+            if name not in judged
+        ]
+        groups = judged
+
+    for kind in list(sources)[focal:]:
+        files, windows = sources[kind]
+        scored = {name: own for name, own in judged.items() if kind == SOUNDSCAPES or not may_know_focal(own)}
+        wanted = _new_to_all(kind, files, scored, notes) if scored else {}
+        excerpt = {
+            FOCAL: lambda path: ("central", lambda: central_excerpt(path)),
+            MIXED: in_backgrounds(competition, wanted),
+        }
+        if found := dict(stored_timelines(wanted, work_dir, competition.edition.window_s, excerpt.get(kind))):
+            break
+    scored = scored if found else {}
+    if unscored := [name for name in groups if name not in scored]:
+        cause = " An outside model has probably trained on the focal recordings." * any(
+            map(may_know_focal, groups.values())
+        )
+        notes.append(f"No labelled file is known to be new to {listing(unscored)}, so no score includes that.{cause}")
+    files, windows = (table[table["path"].isin(list(found))] for table in (files, windows))
+    files = files.assign(
+        count=_count_windows(files, windows, competition.edition.window_s) if kind == SOUNDSCAPES else 1
+    )
+    made = make_members(competition, groups, scored, work_dir)
+    timelines = {
+        made[name]: [[found[path][run] for run in own if run in found[path]] for path in files["path"]]
+        for name, own in scored.items()
+    }
+    site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
+    takes_priors = competition.takes_submissions and not competition.edition.wants_decisions
+    return OutOfFold(
+        competition, kind, competition.edition.metric, files, windows, timelines, site_species, notes,
+        [made[name] for name in unscored], call_rates(competition) if takes_priors else [],
+    )  # fmt: skip
+
+
+def oof_of_blend(
+    competition: Competition,
+    runs: Sequence[Run],
+    work_dir: StrPath,
+    blend: Blend,
+    focal: bool = False,
+    mixed: bool = True,
+) -> tuple[OutOfFold, Blend]:
+    """A stored blend's out-of-fold predictions, and that blend with only the members that they can judge."""
+    oof = predict_oof(competition, runs, work_dir, members=blend, focal=focal, mixed=mixed)
+    weights = {member.name: weight for member, weight in zip(blend.members, blend.stages[-1].weights)}
+    spreads = {member.name: member.spread for member in blend.members}
+    timelines = {
+        dataclasses.replace(member, spread=spreads[member.name]): lines for member, lines in oof.timelines.items()
+    }
+    oof = dataclasses.replace(
+        oof, timelines=timelines, site_species=blend.site_species, call_rates=oof.call_rates if blend.call_rates else []
+    )
+    stage = blend.stages[-1]._replace(weights=[weights[member.name] for member in oof.members])
+    return oof, dataclasses.replace(
+        Blend.of(competition, oof.members, blend.rule, stage), calibration=blend.calibration
+    )
 
 
 def _soundscapes(competition: Competition) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -183,7 +258,7 @@ def _soundscapes(competition: Competition) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def _recordings(competition: Competition) -> tuple[pd.DataFrame, pd.DataFrame]:
-    files = competition.recordings.drop_duplicates("path").assign(site="", labelled=True)
+    files = competition.recordings.drop_duplicates("path").assign(site="", hour=np.nan, labelled=True)
     labels = [(primary, *others) for primary, others in zip(files["primary_label"], files["secondary_labels"])]
     return files, pd.DataFrame({"path": files["path"], "start": 0.0, "end": float(CENTRAL_S), "labels": labels})
 
@@ -194,24 +269,15 @@ def _count_windows(files: pd.DataFrame, windows: pd.DataFrame, window_s: float) 
     return np.array([max(count_windows(duration(path), window_s), labelled[path]) for path in files["path"]], int)
 
 
-def _new_to_all(kind: str, files: pd.DataFrame, members: list[list[Run]], notes: list[str]) -> dict[str, list[Run]]:
+def _new_to_all(kind: str, files: pd.DataFrame, members: Groups, notes: list[str]) -> dict[str, list[Run]]:
     """The files that every member can be scored on, each with the runs that may score it."""
-    new = np.array([scorable(files, own) for own in members])
+    new = np.array([scorable(files, own) for own in members.values()])
     paths, sizes = files[["path"]].reset_index(drop=True)[new.all(axis=0)], new.sum(axis=1)
     if len(paths) < sizes.max():
         notes.append(
             f"Only {len(paths)} {kind} are new to all members, though one has {sizes.max()}; "
-            f"{members[sizes.argmin()][0].name} has {sizes.min()}. Train the same folds for each recipe."
+            f"{list(members)[sizes.argmin()]} has {sizes.min()}. Train the same folds for each recipe."
         )
-    paths = validation_sample(paths, MOST_FOCAL_FILES) if kind == FOCAL else paths
-    allowed = {run: scorable(files, [run]) for own in members for run in own}
+    paths = validation_sample(paths, MOST_FOCAL_FILES) if kind != SOUNDSCAPES else paths
+    allowed = {run: scorable(files, [run]) for own in members.values() for run in own}
     return {path: [run for run in allowed if allowed[run][row]] for row, path in paths["path"].items()}
-
-
-def _member(runs: list[Run], work_dir: StrPath) -> Member:
-    """Its folds are scored, and its finished refit is shipped if it has one."""
-    folds = [run for run in runs if not run.is_refit]
-    shipped = [run for run in runs if run.is_refit and run.info["state"] == "finished"] or folds or runs
-    name = shipped[0].name + f" +{len(shipped) - 1} folds" * (len(shipped) > 1)
-    ships, scored_by = ({run.name: run.spec.sha256 for run in some} for some in (shipped, folds))
-    return Member(name, ships, sum(cpu_seconds(run, work_dir) for run in shipped), scored_by)

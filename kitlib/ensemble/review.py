@@ -1,6 +1,5 @@
 """Where a blend goes wrong, on files that none of its runs saw."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from kitlib.competition.corrections import ACTIONS
 from kitlib.competition.metrics import class_auc
 from kitlib.competition.reader import Competition
-from kitlib.ensemble.oof import OutOfFold, predict_oof
+from kitlib.ensemble.oof import OutOfFold, oof_of_blend, predict_oof
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend
-from kitlib.inference.postprocessing import PostProcessing, probabilities
+from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run
 from kitlib.inference.stored import central_span
 
@@ -62,6 +62,23 @@ class Review:
         gaps = np.fmax.reduce(values) - np.fmin.reduce(values)
         return self._cases(gaps, gaps[self.oof.rows] > 0, count)
 
+    def label_errors(self, count: int = 50) -> pd.DataFrame:
+        """Focal recordings in which another class is likely and no listed one is, as a table of `corrections`."""
+        oof, classes = self.oof, np.array(self.oof.competition.classes)
+        values = self.blended[oof.rows]
+        listed, others = values * oof.truth, values * ~oof.truth
+        files = oof.files.iloc[oof.file_of].reindex(columns=["filename", "primary_label"])
+        table = pd.DataFrame(
+            {"filename": files["filename"].to_numpy(), "primary_label": classes[others.argmax(axis=1)]}
+        )
+        table[ACTIONS[1:]] = ""
+        table["labelled_as"], table["probability"] = files["primary_label"].to_numpy(), others.max(axis=1).round(3)
+        known = np.isin(classes, [name for member in oof.members for name in oof.classes_of(member)])
+        doubted = (
+            (others.max(axis=1) > 0.5) & (listed.max(axis=1) < 0.1) & (oof.truth & known).any(axis=1) & oof.is_focal
+        )
+        return table[doubted].sort_values("probability", ascending=False, kind="stable").head(count)
+
     def _called(self) -> np.ndarray | None:
         """(labelled windows, classes) decisions, in the editions that submit them."""
         decides = self.oof.competition.edition.wants_decisions and self.members
@@ -86,29 +103,31 @@ class Review:
         return pd.DataFrame(cases, index=pairs["row"].to_numpy(), columns=headings)
 
 
-def review(competition: Competition, runs: Sequence[Run], work_dir: StrPath, blend_path: StrPath) -> Review:
-    """Review the blend at `blend_path`, or the plain mean of all runs if there is none of these runs."""
+def review(
+    competition: Competition, runs: Sequence[Run], work_dir: StrPath, blend_path: StrPath, focal: bool = False
+) -> Review:
+    """Review the blend at `blend_path`, or the plain mean of all runs if there is none of these runs.
+
+    With `focal`, on held-out focal recordings even if there are labelled soundscapes.
+    """
     blend = Blend.load(blend_path) if Path(blend_path).exists() else None
-    family_of = {run.spec.sha256: run.info["family"] for run in runs}
-    shipped = [set(member.runs.values()) for member in blend.members] if blend else []
-    if blend and blend.classes == competition.classes and set().union(*shipped) <= set(family_of):
-        families = {family_of[digest] for digest in set().union(*shipped)}  # a refit's folds stand in for it
-        oof = predict_oof(competition, [run for run in runs if run.info["family"] in families], work_dir)
-        oof, stage = dataclasses.replace(oof, site_species=blend.site_species), blend.stages[-1]
-        weights = {
-            member: weight
-            for digests, weight in zip(shipped, stage.weights)
-            for member in oof.members
-            if digests & {*member.runs.values(), *member.scored_by.values()}
-        }
-        blend = Blend.of(competition, list(weights), blend.rule, stage._replace(weights=list(weights.values())))
+    digests = {digest for run in runs for digest in (run.digest, run.spec.sha256)}
+    if (
+        blend
+        and blend.classes == competition.classes
+        and all(set(member.runs.values()) <= digests for member in blend.members)
+    ):
+        oof, blend = oof_of_blend(competition, runs, work_dir, blend, focal=focal, mixed=False)
         about = "The blend (its search saw these labels, so its scores here flatter it a little)"
     else:
-        oof = predict_oof(competition, runs, work_dir)
+        oof = predict_oof(competition, runs, work_dir, focal=focal, mixed=False)
         about = f"The plain mean of all runs ({'the blend is of other runs' if blend else 'there is no blend yet'})"
         blend = Blend.of(competition, oof.members, PostProcessing())
     if oof.files.empty:
         return Review(oof, blend, np.zeros((0, len(competition.classes))), {}, about)
-    scores = {member.name: oof.scores(member, blend.rule) for member in blend.members}
-    singles = {name: probabilities(own, blend.rule.for_probabilities()) for name, own in scores.items()}
-    return Review(oof, blend, blend.probabilities(list(scores.values())), singles, about)
+    people = blend.for_people()
+    scores = {member.name: oof.scores(member, people.rule) for member in blend.members}
+    singles = {
+        name: np.where(np.isnan(own.windows), np.nan, people.probabilities([own])) for name, own in scores.items()
+    }
+    return Review(oof, blend, people.probabilities(list(scores.values())), singles, about)

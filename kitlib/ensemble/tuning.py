@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
+from scipy.special import log_expit
 
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.inference.blend import Blend, Member
@@ -11,7 +13,8 @@ from kitlib.inference.postprocessing import ABSENT, PostProcessing, Scores, Stag
 
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
-_ACROSS_WINDOWS = {"overlap", "smoothing", "file_max"}  # a focal recording is scored as a single window
+_CALIBRATION_DOUBT = (0.25, 0.5)  # standard deviations of the scale and the offset, before any label
+_ACROSS_WINDOWS = {"overlap", "smoothing", "file_max", "prior"}  # a focal recording is one window, of no site
 
 
 def smallest_gain(oof: OutOfFold) -> float:
@@ -22,7 +25,7 @@ def smallest_gain(oof: OutOfFold) -> float:
 def judge(oof: OutOfFold, scores: Sequence[Scores], rule: PostProcessing, stage: Stage) -> float:
     """The metric of the members' blended `scores`; 0 where it has nothing to judge."""
     if oof.metric == "macro_auc" and rule.combine == "logit" and rule.keeps_order:
-        values = np.fmax(average(scores, stage.weights).windows, ABSENT)  # the sigmoid would not change the order
+        values = scores[0].filled(average(scores, stage.weights).windows)  # the sigmoid would not change the order
     else:
         values = answer(scores, rule, stage, oof.decides)
     return float(np.nan_to_num(oof.score(values)))
@@ -66,13 +69,13 @@ def fit(
 def steps_to_try(oof: OutOfFold) -> list[dict]:
     """The changes to the post-processing that these files can judge, and that would reach the user."""
     softmax = any(line.softmax for files in oof.timelines.values() for runs in files for line in runs)
-    # Not a rivalry of 1: it leaves no probability above 0.5, and so nothing to detect or to teach.
-    steps: list[dict] = [{"rivalry": 0.0}] if softmax else []
+    steps: list[dict] = [{"rivalry": 0.0}] if softmax and oof.competition.takes_submissions else []
     steps += [{"pooling": "max"}, {"overlap": True}, {"smoothing": 0.2}, {"smoothing": 0.4}]
     if oof.decides:
         steps += [{"two_level": False}]
     elif _submits_ranks(oof):
         steps += [{"file_floor": 0.5}, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
+        steps += [{"prior": 0.2}, {"prior": 0.5}] if oof.call_rates else []
     return [step for step in steps if not (oof.is_focal and step.keys() & _ACROSS_WINDOWS)]
 
 
@@ -83,19 +86,39 @@ def _submits_ranks(oof: OutOfFold) -> bool:
 def starting_rule(oof: OutOfFold, fixed: dict) -> PostProcessing:
     """What holds until the data says otherwise. A ranking metric compares files, so their scales matter there."""
     strength = 0.5 * _submits_ranks(oof)
-    return PostProcessing(file_floor=strength, file_max=strength).replace(**fixed)
+    rule = PostProcessing(file_floor=strength, file_max=strength, prior=0.2 * bool(oof.call_rates))
+    return rule.replace(**{"softmax": not oof.competition.takes_submissions} | fixed)  # then it is for `predict`
 
 
 def tune_rule(oof: OutOfFold, members: Sequence[Member], weights: Sequence[float], fixed: dict) -> PostProcessing:
     """Try each post-processing step in turn, and keep those that pay. Settings in `fixed` stay as they are."""
     rule = starting_rule(oof, fixed)
     best = fit(oof, members, rule, weights)[1]
-    for step in [*steps_to_try(oof), {"file_floor": 0.0}, {"file_max": 0.0}]:
+    for step in [*steps_to_try(oof), {"file_floor": 0.0}, {"file_max": 0.0}, {"prior": 0.0}]:
         if not step.keys() & fixed.keys() and rule.replace(**step) != rule:
             score = fit(oof, members, rule.replace(**step), weights)[1]
             if score > best + smallest_gain(oof):
                 rule, best = rule.replace(**step), score
     return rule
+
+
+def calibrate(oof: OutOfFold, blend: Blend) -> list[float]:
+    """Platt's scale and offset for the blend's probabilities. With few labels they stay near 1 and 0.
+
+    Focal recordings cannot tell how common calls are: each has one.
+    """
+    if oof.is_focal:
+        return [1.0, 0.0]
+    rule, competition = blend.for_people().rule, oof.competition
+    logits = average([oof.scores(member, rule) for member in blend.members], blend.stages[-1].weights).windows[oof.rows]
+    usable = (logits > ABSENT + 1e-3) & np.isin(competition.classes, competition.scored_classes)
+    logits, signs = logits[usable].astype(float), np.where(oof.truth[usable], 1, -1)
+
+    def surprise(values: np.ndarray) -> float:
+        doubt = (((values - [1, 0]) / _CALIBRATION_DOUBT) ** 2).sum() / 2
+        return doubt - log_expit(signs * (values[0] * logits + values[1])).sum()
+
+    return minimize(surprise, np.array([1.0, 0.0]), bounds=[(0.1, 10), (None, None)]).x.round(4).tolist()
 
 
 def halves(oof: OutOfFold) -> list[np.ndarray]:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,23 @@ import pandas as pd
 from scipy.special import expit
 
 from kitlib.base.errors import KitError
+from kitlib.base.settings import Amount, Positive, checked
 from kitlib.competition.editions import Edition
+from kitlib.competition.labels import parse_soundscape_name
 from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath, read_document, write_document
-from kitlib.inference.postprocessing import PostProcessing, Scores, Stage, answer
+from kitlib.inference.postprocessing import (
+    ABSENT,
+    PostProcessing,
+    Scores,
+    Stage,
+    answer,
+    average,
+    member_scores,
+    probabilities,
+)
+from kitlib.inference.priors import Priors
+from kitlib.inference.timeline import Timeline, count_windows
 
 
 @dataclass(frozen=True)
@@ -26,12 +40,16 @@ class Member:
     runs : those that are shipped, each by name with the digest of its network.
     seconds : of one core, per minute of audio.
     scored_by : the runs whose out-of-fold predictions stand for it, likewise.
+    spread : the standard deviation of a class's logits. Members are blended as if theirs were equal.
+    passes : `seconds` by ONNX file. Members that share one, such as a model and its probes, pay for it once.
     """
 
     name: str
     runs: dict[str, str] = field(hash=False)
     seconds: float = 0.0
-    scored_by: dict[str, str] = field(default_factory=dict, hash=False)
+    scored_by: dict[str, str] = field(default_factory=dict, compare=False)
+    spread: float = field(default=1.0, compare=False)
+    passes: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,9 @@ class Blend:
     site_species: dict[str, list[str]] = field(default_factory=dict)  # at these sites, all others are ruled out
     report: dict[str, Any] = field(default_factory=dict)
     names: dict[str, list[str]] = field(default_factory=dict)  # by class: the common and the scientific one
+    call_rates: list[dict[str, Any]] = field(default_factory=list)  # for the site and hour priors
+    calibration: list[float] | None = None  # a scale and an offset for `probabilities`; None: as the rule has them
+    postprocess: str = ""  # the source of the user's own last step; in a bundle, only its digest
 
     @classmethod
     def of(
@@ -56,7 +77,16 @@ class Blend:
         stage = stage or Stage([1.0] * len(members))
         stages = [stage._replace(weights=stage.weights[: count + 1]) for count in range(len(members))]
         layout = (competition.edition, competition.classes, competition.scored_classes)
-        return cls(*layout, list(members), stages, rule, names=competition.names)
+        return cls(*layout, list(members), stages, rule, names=competition.names, calibration=[1.0, 0.0])
+
+    def check(self, source: StrPath) -> None:
+        """Raise unless there are weights for exactly the members."""
+        count = len(self.members)
+        if not count or [len(stage.weights) for stage in self.stages] != list(range(1, count + 1)):
+            raise KitError(f"{source} has {count} members, so its stages need 1, 2, ... {count} weights.")
+        for stage in self.stages:
+            checked(f"the weights in {source}", stage.weights, tuple[Amount, ...])
+            checked(f"{source}: a stage's sum of weights", sum(stage.weights), Positive)
 
     @property
     def common_names(self) -> dict[str, str]:
@@ -72,17 +102,40 @@ class Blend:
     def table(self) -> pd.DataFrame:
         """A row per member, in order: its weight, and the time and thresholds of the blend that ends with it."""
         table = pd.DataFrame({"weight": self.stages[-1].weights, "CPU minutes so far": self.report.get("minutes")})
+        table["scored by"] = [", ".join(member.scored_by) or "nothing" for member in self.members]
+        table["ships"] = [", ".join(member.runs) for member in self.members]
         if self.edition.wants_decisions:
             table[["window threshold", "species threshold"]] = expit([stage[1:] for stage in self.stages])
         return table.set_axis(pd.Index([member.name for member in self.members], name="member"))
+
+    @cached_property
+    def priors(self) -> Priors | None:
+        return Priors(self.call_rates, self.classes) if self.call_rates else None
+
+    def scores(self, timelines: Sequence[Sequence[Timeline]], file: StrPath) -> list[Scores]:
+        """A file's scores by the first members, from the timelines of each one's runs."""
+        (site, _, hour), window_s = parse_soundscape_name(Path(file).name), self.edition.window_s
+        duration_s, prior = timelines[0][0].duration_s, self.priors.shift(site, hour) if self.priors else None
+        layout = (count_windows(duration_s, window_s), window_s, self.rule, self.classes, self.site_species.get(site))
+        return [
+            member_scores(own, *layout)._replace(duration_s=duration_s, spread=member.spread, prior=prior)
+            for member, own in zip(self.members, timelines)
+        ]
 
     def answer(self, members: Sequence[Scores]) -> np.ndarray:
         """The submission's values, (windows, classes), from the scores of the first members."""
         return answer(members, self.rule, self.stages[len(members) - 1], self.edition.wants_decisions)
 
+    def for_people(self) -> "Blend":
+        """Without the steps for a submission only: they improve the order, but leave no probabilities to threshold."""
+        rule = self.rule.replace(file_floor=0, file_max=0, prior=0, combine="logit", softmax=bool(self.calibration))
+        return dataclasses.replace(self, rule=rule, call_rates=[])
+
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
-        """(windows, classes) probabilities, never ranks or decisions."""
-        return answer(members, self.rule.for_probabilities(), self.stages[len(members) - 1], decide=False)
+        """(windows, classes) probabilities, never ranks or decisions, from the `scores` of a blend `for_people`."""
+        blended, (scale, offset) = average(members, self.stages[len(members) - 1].weights), self.calibration or (1, 0)
+        logits = np.where(blended.windows <= ABSENT + 1e-3, ABSENT, scale * blended.windows + offset)
+        return np.nan_to_num(probabilities(blended._replace(windows=logits), self.rule))
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"stages": [stage._asdict() for stage in self.stages]}
@@ -94,9 +147,11 @@ class Blend:
             edition = Edition(**stored["edition"])
             # A blend that was stored without a `species_set` had its thresholds tuned for this one.
             rule = PostProcessing(**{"species_set": "members"} | stored["rule"])
-            return dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
+            blend = dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
+            blend.check(source)
         except (KeyError, TypeError) as error:
             raise KitError(f"{source} does not describe a blend: {error!r}") from error
+        return blend
 
     def save(self, path: StrPath) -> None:
         write_document(path, self.to_json())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -44,15 +45,17 @@ class _Frames:
 
 
 class _Pass:
-    """One network's way through a recording. Chunk k gives the logits stamped in [k, k + 1) * context_s."""
+    """One ONNX file's way through a recording, for all its readers. Chunk k has stamps in [k, k + 1) * context_s."""
 
-    def __init__(self, network: Network, frames: _Frames, cell_s: float | None) -> None:
-        self.network, self.frames, self.cell_s = network, frames, cell_s
-        self.chunk, self.seconds, self.pieces = 0, 0.0, list[Timeline]()
+    def __init__(self, networks: list[Network], frames: _Frames, window_s: float | None) -> None:
+        self.networks, self.frames, self.window_s, self.spec = networks, frames, window_s, networks[0].spec
+        if self.spec.is_outside:  # it has one logit for seconds of audio, so none may reach over a window's edge
+            self.spec = dataclasses.replace(self.spec, context_s=window_s or self.spec.context_s, excerpt_s=0)
+        self.chunk, self.seconds, self.pieces = 0, 0.0, list[list[Timeline]]()
 
     def first_frame(self, end: int) -> int:
         """Where the next chunk starts, if its frames stop at `end`."""
-        spec = self.network.spec
+        spec = self.spec
         excerpt = (round(spec.excerpt_s * spec.features.rate) - spec.features.n_fft) // spec.features.hop + 1
         first = spec.features.first_frame_from(self.chunk * spec.context_s - spec.margin_s)
         first = max(0, min(first, end - excerpt))
@@ -61,35 +64,44 @@ class _Pass:
 
     def advance(self, last: bool) -> None:
         """Run all chunks whose frames have arrived."""
-        spec, frames, began, pieces = self.network.spec, self.frames, time.perf_counter(), []
+        spec, frames, began, pieces = self.spec, self.frames, time.perf_counter(), []
         while True:
             start_s, end_s = self.chunk * spec.context_s, (self.chunk + 1) * spec.context_s
             end = spec.features.first_frame_from(end_s + spec.margin_s)
             if spec.features.first_frame_from(start_s) >= frames.end or (end > frames.end and not last):
                 break
             first = self.first_frame(min(end, frames.end))
-            line = self.network(frames.values[:, first - frames.first : end - frames.first], first)
-            if len((own := line.between(start_s, end_s)).times):
+            lines = self.networks[0].run_for(
+                self.networks, frames.values[:, first - frames.first : end - frames.first], first
+            )
+            if len((own := [line.between(start_s, end_s) for line in lines])[0].times):
                 pieces.append(own)
             self.chunk += 1
         if pieces:
             self.pieces.append(self.joined(pieces))
         self.seconds += time.perf_counter() - began
 
-    def joined(self, pieces: Sequence[Timeline]) -> Timeline:
-        line = Timeline.join(pieces)
-        return line.condensed(self.cell_s) if self.cell_s else line
+    def joined(self, pieces: Sequence[list[Timeline]]) -> list[Timeline]:
+        lines = map(Timeline.join, zip(*pieces))
+        return [line.condensed(self.window_s / 2) if self.window_s else line for line in lines]
 
 
 def compute_timelines(
-    networks: Sequence[Network], blocks: Iterable[np.ndarray], cell_s: float | None = None
+    networks: Sequence[Network], blocks: Iterable[np.ndarray], window_s: float | None = None
 ) -> list[Timeline]:
     """Each network's timeline for 32 kHz mono audio that arrives in `blocks` of any size.
 
-    With `cell_s` the timelines are condensed as they grow, which keeps hours of audio in little memory.
+    With `window_s` they are condensed to half windows as they grow, which keeps hours of audio in little memory.
+    Of networks that are one file, such as a model and its probes, the first bears the cost.
     """
     frames = {features: _Frames(features) for features in {network.spec.features for network in networks}}
-    passes = [_Pass(network, frames[network.spec.features], cell_s) for network in networks]
+    readers = defaultdict[tuple, list[Network]](list)
+    for network in networks:
+        spec = network.spec
+        readers[spec.sha256, spec.features, spec.geometry, spec.context_s, spec.margin_s, spec.excerpt_s].append(
+            network
+        )
+    passes = [_Pass(own, frames[own[0].spec.features], window_s) for own in readers.values()]
 
     def push(block: np.ndarray, last: bool) -> None:
         for shared in frames.values():
@@ -104,15 +116,19 @@ def compute_timelines(
         samples += len(block)
         push(block, last=False)
     push(np.zeros(0, np.float32), last=True)
-    return [
-        dataclasses.replace(one.joined(one.pieces), duration_s=samples / audio.RATE, cost_s=one.seconds)
+    timelines = {
+        network: dataclasses.replace(
+            line, duration_s=samples / audio.RATE, cost_s=one.seconds * (network is one.networks[0])
+        )
         for one in passes
-    ]
+        for network, line in zip(one.networks, one.joined(one.pieces))
+    }
+    return [timelines[network] for network in networks]
 
 
-def file_timelines(networks: Sequence[Network], path: StrPath, cell_s: float | None = None) -> list[Timeline]:
+def file_timelines(networks: Sequence[Network], path: StrPath, window_s: float | None = None) -> list[Timeline]:
     """`compute_timelines` for an audio file. Raises `AudioError` if it cannot be scored."""
-    timelines = compute_timelines(networks, audio.stream(path), cell_s)
+    timelines = compute_timelines(networks, audio.stream(path), window_s)
     for network, timeline in zip(networks, timelines):
         if not np.isfinite(timeline.logits).all():
             raise AudioError(path, f"{network.path.name} gave scores that are not finite")

@@ -20,15 +20,17 @@ def pace(recent: Iterable[list[Scores]], members: int) -> np.ndarray:
     return np.median([np.cumsum([scores.cost_s for scores in file[:members]]) for file in recent], axis=0)
 
 
-def _affordable(recent: deque[list[Scores]], members: int, per_file_s: float) -> int:
-    """How many members fit into `per_file_s`. Dropping is final, so a slow start or a slow spell must not cause it."""
-    lately = pace(list(recent)[-_FEW_FILES:], members)
-    if 1.3 * lately[0] > per_file_s:
+def _affordable(recent: deque[list[Scores]], members: int, left_s: float, rounds: float) -> int:
+    """How many members fit `rounds` of files into `left_s`. Dropping is final, so a slow spell must not cause it."""
+    lately, usual = pace(list(recent)[-_FEW_FILES:], members), pace(recent, members)
+    if 1.3 * lately[0] * rounds > left_s:
         return 1  # the first member is in danger, and that is worse than losing the others
     # Trust in the median grows as the record fills. Only a drastic slowdown is believed at once.
-    trust = np.interp(len(recent), [0, recent.maxlen or 1], [1 / _BENEFIT_OF_DOUBT, SAFETY])
-    seconds = np.maximum(trust * pace(recent, members), lately / _BENEFIT_OF_DOUBT)
-    return max(1, int((seconds <= per_file_s).sum()))
+    trust = float(np.interp(len(recent), [0, recent.maxlen or 1], [1 / _BENEFIT_OF_DOUBT, SAFETY]))
+    now, later = ((SAFETY * usual * (rounds - waited) <= left_s - waited * usual[-1]).sum() for waited in (0, 2))
+    if later < now and len(recent) >= 2 * _FEW_FILES:
+        trust = SAFETY  # doubting for longer would cost one more member
+    return max(1, int((np.maximum(trust * usual, lately / _BENEFIT_OF_DOUBT) * rounds <= left_s).sum()))
 
 
 def score_in_time(
@@ -54,5 +56,5 @@ def score_in_time(
             patience = max(_HUNG_AT_LEAST_S, _HUNG_FACTOR * max(sum(s.cost_s for s in file) for file in recent))
         if outcomes and recent and waiting:
             rounds = np.ceil(len(waiting) / workers.count) + 1
-            members = _affordable(recent, members, (deadline - clock()) / rounds)
+            members = _affordable(recent, members, deadline - clock(), rounds)
         yield scored, failures

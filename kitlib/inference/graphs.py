@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from google.protobuf.message import DecodeError
+from onnx import helper
 
+from kitlib.base.errors import KitError
 from kitlib.inference.network import EMBEDDING
 
 
@@ -21,13 +22,10 @@ def expose_embedding(source: Path, target: Path) -> None:
 
 def copy_whole(source: Path, target: Path) -> None:
     """Copy a model, and take in the external data that lies beside it."""
-    onnx.save(onnx.load(source), target)
-
-
-def write_linear(weights: np.ndarray, bias: np.ndarray, target: Path) -> None:
-    """A network from (rows, dimensions) to (rows, classes), with (classes, dimensions) `weights`."""
-    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in (EMBEDDING, "logits")]
-    constants = [numpy_helper.from_array(weights, "weights"), numpy_helper.from_array(bias, "bias")]
-    node = helper.make_node("Gemm", [EMBEDDING, "weights", "bias"], ["logits"], transB=1)
-    graph = helper.make_graph([node], "probe", ends[0], ends[1], constants)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), target)
+    try:
+        model = onnx.load(source, format="protobuf")  # which refuses data outside the model's folder
+    except (OSError, DecodeError, onnx.checker.ValidationError) as error:
+        raise KitError(f"{source} cannot be read as an ONNX model: {error}") from error
+    if model.ByteSize() >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise KitError(f"{source} is larger than the limit of 2 GB for a model.")
+    onnx.save(model, target)

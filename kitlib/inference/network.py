@@ -1,8 +1,12 @@
 """An exported network: its description, and running it in ONNX Runtime."""
 
+import base64
 import dataclasses
 import functools
 import hashlib
+import math
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +14,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 import onnxruntime
-from scipy.special import logit
+from scipy.special import logit, logsumexp
 
 from kitlib.base.errors import KitError
 from kitlib.files.storage import fingerprint
@@ -19,6 +23,7 @@ from kitlib.spectrogram import Geometry, Spectrogram
 
 EMBEDDING = "embedding"  # the name of that output in the kit's own networks
 _TOLERANCE = 0.02  # of an export, in logits; float32 rounding stays near 1e-4
+_sessions = weakref.WeakValueDictionary[tuple[str, int], onnxruntime.InferenceSession]()
 
 
 @dataclass(frozen=True)
@@ -34,15 +39,39 @@ class NetworkSpec:
     excerpt_s: float  # a short last chunk reaches back to this length
     sharpness: list[float]  # as `Timeline` has it, but negative for the maximum, since JSON has no infinity
     softmax: bool = False  # as `Timeline` has it
-    # Outside models only: which output to take, which of its columns, and whether they are probabilities.
+    # Which output to read, if not the logits of the kit's own network. Without `classes`, it is an embedding.
     output: str = ""
-    columns: list[int] | None = None
-    probabilities: bool = False
+    head: str = ""  # a probe's linear map from that embedding to its classes: see `pack_head`
+    # Outside models only
+    columns: list[int] | None = None  # of the first classes
+    relatives: list[list[int]] | None = None  # for each further class, the columns whose highest stands in for it
+    probabilities: bool = False  # whether its scores have been through a sigmoid
+    embedding: str = ""  # the name of that output
+
+    @property
+    def is_outside(self) -> bool:
+        """Whether it takes the waveform, in windows of a fixed length."""
+        return not self.features.bands
+
+    @property
+    def known_classes(self) -> list[str]:
+        """Without those that only a relative stands in for."""
+        return self.classes[: len(self.classes) - len(self.relatives or ())]
+
+    @property
+    def columns_of_timeline(self) -> list[str]:
+        """An outside softmax has one more, without a name, for all classes that the competition lacks."""
+        return self.classes + [""] * (self.softmax and self.columns is not None)
+
+    @property
+    def file_name(self) -> str:
+        """In a bundle. Flat and plain: the kaggle CLI skips sub-folders, and Kaggle changes some characters."""
+        return f"network-{self.sha256[:12]}.onnx"
 
     @functools.cached_property
     def digest(self) -> str:
-        """Differs whenever the timelines would."""
-        return fingerprint(self.to_json())
+        """Differs whenever the timelines would. A field that is added later leaves it as it is."""
+        return fingerprint({name: value for name, value in self.to_json().items() if value})
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"geometry": self.geometry._asdict()}
@@ -51,6 +80,16 @@ class NetworkSpec:
     def from_json(cls, stored: dict[str, Any]) -> "NetworkSpec":
         features, geometry = Spectrogram(**stored["features"]), Geometry(**stored["geometry"])
         return dataclasses.replace(cls(**stored), features=features, geometry=geometry)
+
+
+def pack_head(weights: np.ndarray, bias: np.ndarray) -> str:
+    """(classes, dimensions) weights and (classes,) biases, as text for JSON."""
+    return base64.b64encode(np.column_stack([weights, bias]).astype("<f4").tobytes()).decode()
+
+
+def unpack_head(spec: NetworkSpec) -> tuple[np.ndarray, np.ndarray]:
+    values = np.frombuffer(base64.b64decode(spec.head), "<f4").reshape(len(spec.classes), -1)
+    return values[:, :-1].copy(), values[:, -1].copy()
 
 
 def read_weights(path: Path, sha256: str) -> bytes:
@@ -70,52 +109,95 @@ def _share_one_arena() -> None:
     onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
 
 
+def _open_session(path: Path, sha256: str, threads: int) -> onnxruntime.InferenceSession:
+    """A model and its probes are one file, and get one session."""
+    if session := _sessions.get((sha256, threads)):
+        return session
+    _share_one_arena()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    content = read_weights(path, sha256)  # as bytes, so that the file cannot point to data elsewhere
+    try:
+        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise KitError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {error}") from error
+    return _sessions.setdefault((sha256, threads), session)
+
+
 class Network:
-    """An ONNX file ready to run. One instance serves any number of threads."""
+    """An ONNX file ready to run, and a way to read its outputs. One instance serves any number of threads."""
 
     def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1) -> None:
-        self.path, self.spec = path, spec
-        _share_one_arena()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # From bytes, so that the file cannot point to data elsewhere.
-        content = read_weights(path, spec.sha256)
-        try:
-            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no other base
-            raise KitError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {error}") from error
-        self._inputs = [entry.name for entry in self._session.get_inputs()]
-        self._outputs = [entry.name for entry in self._session.get_outputs() if entry.name != EMBEDDING]
+        self.path, self.spec, self.session = path, spec, _open_session(path, spec.sha256, threads)
+        own = [entry.name for entry in self.session.get_outputs() if entry.name != EMBEDDING]
+        self._inputs = [entry.name for entry in self.session.get_inputs()]
+        self._outputs = [spec.output] if spec.output else own
+        self._head = unpack_head(spec) if spec.head else None
         sharpness = np.array(spec.sharpness, np.float32)
         self._sharpness = np.where(sharpness < 0, np.float32(np.inf), sharpness)
 
     def __call__(self, frames: np.ndarray, first_frame: int = 0) -> Timeline:
         """The timeline of one chunk of features, (bands, frames), that starts at `first_frame` of its recording."""
-        geometry, real = self.spec.geometry, frames.shape[1]
-        if real < geometry.shortest_input:
-            frames = np.pad(frames, ((0, 0), (0, geometry.shortest_input - real)), mode="wrap")
-        logits, *attention = self._run_own(frames) if self.spec.columns is None else self._run_outside(frames)
-        classes, rows, steps = logits.shape
-        centres = (geometry.receptive_field - 1) / 2 - geometry.padding + geometry.stride * np.arange(steps)
-        times = self.spec.features.frame_time(first_frame + centres.clip(0, real - 1)).repeat(rows)
-        logits = logits.T.reshape(-1, classes)
-        weights = np.exp(attention[0].T.reshape(-1, classes)) if attention else np.ones((len(times), 1), np.float32)
-        return Timeline(times, logits, weights, logits, self._sharpness, self.spec.softmax, self.spec.classes)
+        return self.run_for([self], frames, first_frame)[0]
 
-    def _run_own(self, mel: np.ndarray) -> list[np.ndarray]:
-        mel = np.ascontiguousarray(mel)
-        feed = {"mel": mel[None]}
+    def run_for(self, readers: Sequence["Network"], frames: np.ndarray, first_frame: int) -> list[Timeline]:
+        """Run once, and give the timeline of each of the `readers` of this file."""
+        names = sorted({name for reader in readers for name in reader._outputs})
+        outputs, centres = (self._run_outside if self.spec.is_outside else self._run_own)(frames, names)
+        times = self.spec.features.frame_time(first_frame + centres.clip(0, frames.shape[1] - 1))
+        return [reader._read(dict(zip(names, outputs)), times) for reader in readers]
+
+    def _run_own(self, mel: np.ndarray, names: list[str]) -> tuple[list[np.ndarray], np.ndarray]:
+        """Outputs as (steps, rows, channels), and the frame at the centre of each step."""
+        geometry = self.spec.geometry
+        if mel.shape[1] < geometry.shortest_input:
+            mel = np.pad(mel, ((0, 0), (0, geometry.shortest_input - mel.shape[1])), mode="wrap")
+        feed = {"mel": np.ascontiguousarray(mel)[None]}
         if "median" in self._inputs:  # ONNX has no fast median
             middle = (mel.shape[1] - 1) // 2
-            feed["median"] = np.partition(mel, middle, axis=1)[None, :, middle : middle + 1].copy()
-        return [output[0] for output in self._session.run(self._outputs, feed)]
+            feed["median"] = np.partition(feed["mel"], middle, axis=2)[:, :, middle : middle + 1].copy()
+        outputs = [output[0].T for output in self.session.run(names, feed)]
+        first = (geometry.receptive_field - 1) / 2 - geometry.padding
+        return outputs, first + geometry.stride * np.arange(len(outputs[0]))
 
-    def _run_outside(self, samples: np.ndarray) -> list[np.ndarray]:
-        feed = {self._inputs[0]: np.ascontiguousarray(samples)}
-        scores = self._session.run([self.spec.output], feed)[0][0, self.spec.columns].astype(np.float32)
-        return [(logit(scores.clip(1e-7, 1 - 1e-7)) if self.spec.probabilities else scores)[:, None, None]]
+    def _run_outside(self, samples: np.ndarray, names: list[str]) -> tuple[list[np.ndarray], np.ndarray]:
+        """As few of the model's windows as cover the chunk, evenly spread. Silence fills a short one."""
+        size = self.spec.geometry.receptive_field
+        samples = np.pad(samples[0], (0, max(0, size - samples.shape[1])))
+        starts = np.linspace(0, len(samples) - size, math.ceil((len(samples) - 1) / size)).astype(int)
+        windows = [self.session.run(names, {self._inputs[0]: samples[None, start : start + size]}) for start in starts]
+        return [np.array(output, np.float32) for output in zip(*windows)], starts + (size - 1) / 2
+
+    def _read(self, outputs: dict[str, np.ndarray], times: np.ndarray) -> Timeline:
+        spec = self.spec
+        logits, *attention = (outputs[name].reshape(-1, outputs[name].shape[-1]) for name in self._outputs)
+        if self._head:
+            logits = logits @ self._head[0].T + self._head[1]
+        elif spec.columns is not None:
+            logits = _pick_classes(logits, spec)
+        weights = np.exp(attention[0]) if attention else np.ones((len(logits), 1), np.float32)
+        return Timeline(
+            times.repeat(len(logits) // len(times)),
+            logits,
+            weights,
+            logits,
+            self._sharpness,
+            spec.softmax,
+            spec.columns_of_timeline,
+        )
+
+
+def _pick_classes(scores: np.ndarray, spec: NetworkSpec) -> np.ndarray:
+    """An outside model's (windows, its classes) as logits of the competition's. A softmax needs the others' sum too."""
+    columns, relatives = spec.columns or [], spec.relatives or []
+    parts = [scores[:, columns], *(scores[:, own].max(axis=1) for own in relatives)]
+    if spec.softmax:
+        others = np.delete(scores, sum(relatives, columns), axis=1)
+        parts.append(logsumexp(np.pad(others, ((0, 0), (0, 1)), constant_values=-30), axis=1))
+    picked = np.column_stack(parts)
+    return logit(picked.clip(1e-7, 1 - 1e-7)) if spec.probabilities else picked
 
 
 def check_export(network: Network, probe: Path) -> float:

@@ -1,96 +1,130 @@
-"""An outside ONNX model, such as Perch or BirdNET, as a run: waveform windows in, scores out."""
+"""An outside ONNX model, such as Perch or BirdNET, as a run: waveform windows in, scores and embeddings out."""
 
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
+from scipy.special import expit
 
-from kitlib.base.errors import KitError, check_choice, listing
-from kitlib.competition.labels import class_spelling
+from kitlib.base.errors import KitError, check_choice
+from kitlib.base.settings import Count, Positive, checked
 from kitlib.competition.reader import Competition
-from kitlib.files.audio import is_audio
-from kitlib.files.storage import StrPath, atomic_folder, file_digest, fingerprint, write_document, write_manifest
-from kitlib.files.tables import numbers, read_table, refuse_cells
-from kitlib.inference.network import Network, NetworkSpec
+from kitlib.competition.split import declared_ids
+from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_document, write_manifest
+from kitlib.inference.class_maps import match_labels, read_class_map, read_labels
+from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run
 from kitlib.spectrogram import Geometry, Spectrogram
 
 
 def import_onnx(
     model: StrPath,
-    class_map: StrPath | Mapping[str, int],
     competition: Competition,
     folder: StrPath,
     *,
     rate: int,
     window_s: float,
-    probabilities: bool = False,
+    labels: StrPath | None = None,
+    class_map: StrPath | Mapping[str, int] | None = None,
+    relatives: bool = True,
     output: str = "",
-    seen: str | Iterable[str] = (),
+    embedding: str = "",
+    probabilities: bool | None = None,
+    softmax: bool | None = None,
+    seen: str | Iterable[str] | None = None,
 ) -> Run:
-    """Make a run of a model that maps (batch, samples) to (batch, outputs).
+    """Make a run of a model that maps (batch, samples) to scores (batch, outputs), and perhaps to embeddings.
 
     Parameters
     ----------
-    class_map : for each of the competition's classes that the model knows, its column in the output, from 0.
-        A mapping, or a table with the columns `class` and `index`.
-    rate, window_s : what the model takes.
-    probabilities : whether its scores have been through a sigmoid; otherwise they are logits.
-    output : the name of the output with the scores, if there are several.
-    seen : the file names or stems of recordings that the model was trained on, so that they never validate it.
+    rate, window_s : what the model takes, in Hz and seconds.
+    labels : the model's own label file, which is joined to the competition by scientific name, code or common name.
+    class_map : in its place, each class's column from 0: a mapping, or a table with the columns `class` and `index`.
+    relatives : whether other species of its genus stand in for a class that `labels` lacks.
+    output, embedding : the names of those outputs, if they cannot be told by their sizes and names.
+    probabilities, softmax : whether the scores are probabilities, or the logits of a softmax. A trial on noise tells.
+    seen : the recordings that it was trained on. Unless this is empty or names a focal recording, it is taken to have
+        seen all of those.
     """
-    model, folder, samples = Path(model).expanduser(), Path(folder), round(rate * window_s)
-    classes, ids = competition.classes, _recording_ids(seen, competition)
-    columns = class_map if isinstance(class_map, Mapping) else _read_class_map(class_map)
-    spell = class_spelling(classes)
-    columns = {spell(str(name)): index for name, index in columns.items()}
-    known = [name for name in classes if name in columns]
-    if not known:
-        raise KitError(f"The class map for {model} names none of the competition's classes.")
-    try:
-        outputs = [entry.name for entry in onnxruntime.InferenceSession(model.read_bytes()).get_outputs()]
-    except Exception as error:  # ONNX Runtime's errors share no other base
-        raise KitError(f"{model} cannot be loaded as a self-contained ONNX model: {error}") from error
-    output = output or (outputs[0] if len(outputs) == 1 else "")
-    check_choice(f"output of {model.name}", output, outputs)
-    spec = NetworkSpec(
-        classes=known, sha256=file_digest(model), features=Spectrogram(rate=rate),
-        geometry=Geometry(samples, samples, 0), context_s=window_s, margin_s=0.0, excerpt_s=window_s, sharpness=[1.0],
-        output=output, columns=[int(columns[name]) for name in known], probabilities=probabilities,
-    )  # fmt: skip
-    try:
-        trial = Network(model, spec)(np.random.default_rng(0).normal(0, 0.05, (1, samples)).astype(np.float32))
-    except Exception as error:
-        raise KitError(f"{model} does not take {samples} samples and give the class map's columns: {error}") from error
-    if not np.isfinite(trial.logits).all():
-        raise KitError(f"{model} gives scores that are not finite.")
+    from kitlib.inference.graphs import copy_whole  # nothing else here needs the onnx package
 
-    identity = fingerprint(spec.to_json())
-    if (folder / "run.json").exists() and Run.open(folder).info["identity"] != identity:
-        raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
+    model, folder = Path(model).expanduser(), Path(folder).expanduser()
+    size = round(checked("rate", rate, Count) * checked("window_s", window_s, Positive))
+    if (labels is None) == (class_map is None):
+        raise KitError(f"{model} needs either `labels`, its own label file, or a `class_map`.")
+    ids = declared_ids(seen or (), competition)
     with atomic_folder(folder, "run") as scratch:
-        shutil.copyfile(model, scratch / "model.onnx")
+        copy_whole(model, scratch / "model.onnx")
+        outputs = _try_on_noise(model, scratch / "model.onnx", size)
+        output, embedding = _find_outputs(model, outputs, output, embedding)
+        scores = outputs[output]
+        columns, stand_ins = (
+            match_labels(read_labels(labels, len(scores)), competition)
+            if labels
+            else (read_class_map(class_map or {}, competition), {})
+        )
+        stand_ins = stand_ins if relatives else {}
+        if not columns and not stand_ins:
+            raise KitError(f"The labels for {model} name none of the competition's classes.")
+        if max(columns.values(), default=0) >= len(scores):
+            raise KitError(
+                f"The class map has the index {max(columns.values())}, but {model} has {len(scores)} columns."
+            )
+        probabilities = bool(((scores >= 0) & (scores <= 1)).all()) if probabilities is None else probabilities
+        # A model that was trained with sigmoids finds next to nothing in noise.
+        softmax = (
+            bool(not probabilities and expit(scores).sum() > max(2, len(scores) / 10)) if softmax is None else softmax
+        )
+        spec = NetworkSpec(
+            classes=[*columns, *stand_ins], sha256=file_digest(scratch / "model.onnx"),
+            features=Spectrogram(rate=int(rate)), sharpness=[1.0],
+            geometry=Geometry(size, size, 0), context_s=window_s, margin_s=0.0, excerpt_s=window_s,
+            output=output, embedding=embedding, columns=list(columns.values()), relatives=list(stand_ins.values()),
+            probabilities=probabilities, softmax=softmax,
+        )  # fmt: skip
+        if (folder / "run.json").exists() and not _is_same_model(Run.open(folder), spec):
+            raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
         write_document(scratch / "seen.json", {"recordings": sorted(ids)})
         story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
-        names = {"identity": identity, "family": identity, "classes": list(classes), "names": competition.names}
+        story["declares_focal"] = seen is not None and (not ids or not ids.isdisjoint(competition.recordings["id"]))
+        names = {
+            "identity": spec.digest,
+            "family": spec.digest,
+            "classes": competition.classes,
+            "names": competition.names,
+        }
         write_manifest(scratch, "run", story | names | {"network": spec.to_json()})
     return Run.open(folder)
 
 
-def _recording_ids(seen: str | Iterable[str], competition: Competition) -> set[str]:
-    paths = [Path(str(name)) for name in ([seen] if isinstance(seen, str | int) else seen)]
-    ids = {path.stem if is_audio(path.name) else path.name for path in paths}
-    if ids and ids.isdisjoint([*competition.recordings["id"], *competition.soundscapes["id"]]):
-        raise KitError(f"`seen` names no recording of {competition.folder}: {listing(sorted(ids))}.")
-    return ids
+def _is_same_model(run: Run, spec: NetworkSpec) -> bool:
+    fields = ("sha256", "classes", "columns", "output", "geometry", "features")
+    return run.info["state"] == "imported" and all(getattr(run.spec, name) == getattr(spec, name) for name in fields)
 
 
-def _read_class_map(path: StrPath) -> dict[str, int]:
-    table = read_table(path, ["class", "index"])
-    table = table[table["class"] != ""]
-    indices = numbers(table, "index")
-    refuse_cells(table, "index", ~((indices >= 0) & (indices % 1 == 0)), "is not a whole number from 0")
-    refuse_cells(table, "class", table["class"].duplicated(), "is listed twice")
-    return dict(zip(table["class"], indices.astype(int)))
+def _try_on_noise(model: Path, copy: Path, size: int) -> dict[str, np.ndarray]:
+    """The outputs that are one vector per window."""
+    try:
+        session = onnxruntime.InferenceSession(copy.read_bytes(), providers=["CPUExecutionProvider"])
+        noise = np.random.default_rng(0).normal(0, 0.05, (1, size)).astype(np.float32)
+        results = session.run(None, {session.get_inputs()[0].name: noise})
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        raise KitError(f"{model} does not take {size} samples, which is `rate` times `window_s`: {error}") from error
+    vectors = {entry.name: result[0] for entry, result in zip(session.get_outputs(), results) if np.ndim(result) == 2}
+    if not vectors or not all(np.isfinite(vector).all() for vector in vectors.values()):
+        raise KitError(f"{model} gives no (batch, classes) scores, or some that are not finite.")
+    return vectors
+
+
+def _find_outputs(model: Path, outputs: dict[str, np.ndarray], output: str, embedding: str) -> tuple[str, str]:
+    """The names of the scores and of the embedding, if there is one. Either is what the other leaves."""
+    named = [name for name in outputs if name != output and ("emb" in name.lower() or "feat" in name.lower())]
+    embedding = embedding or next(iter(named), "")
+    rest = [name for name in outputs if name != embedding]
+    likely = [name for name in rest if name.lower().startswith(("logit", "label", "score", "prob"))] or rest
+    output = output or (likely[0] if len(likely) == 1 else "")
+    check_choice(f"output of {model.name}", output, outputs)
+    embedding = embedding or (next(name for name in outputs if name != output) if len(outputs) == 2 else "")
+    check_choice(f"embedding of {model.name}", embedding, [*outputs, ""])
+    return output, embedding

@@ -12,6 +12,7 @@ from kitlib.base.settings import Amount, Checked, Share
 from kitlib.inference.timeline import Timeline
 
 ABSENT = -30.0  # the logit of a class that is ruled out
+_RARE = -5.0  # the logit of a class that only the prior knows, at an ordinary place and time
 _QUIET_ODDS = 0.05  # of all classes together, where none calls
 _FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
@@ -26,10 +27,12 @@ class PostProcessing(Checked):
     ----------
     pooling : "own" is each member's pooling; "max" takes the highest logit in a window.
     rivalry : for members trained with softmax, from the logits as they are (0) to their log-softmax (1).
+    softmax : those members give the log-odds of their softmax instead, so that one call is not several classes.
     overlap : average each window with the two that overlap it by half (TTA).
     file_floor : where a file's median logit is too high for absent classes, this share of the excess is taken off.
     smoothing : the share of a window's probability that comes from its two neighbours.
     file_max : probabilities are scaled by the class's maximum in the file, to this power.
+    prior : the share of the site's and the hour's log-odds that is added to a class's logit.
     two_level : decisions need the class in the file's species set too.
     species_set : "blend" averages the members in each long window; "members" averages each one's best long window.
     combine : "logit" averages logits. For a submission also "rank" (scores) or "vote" (decisions).
@@ -39,10 +42,12 @@ class PostProcessing(Checked):
 
     pooling: Literal["own", "max"] = "own"
     rivalry: Share = 0.5
+    softmax: bool = False
     overlap: bool = False
     file_floor: Share = 0.0
     smoothing: Share = 0.0
     file_max: Amount = 0.0
+    prior: Share = 0.0
     two_level: bool = True
     species_set: Literal["blend", "members"] = "blend"
     combine: Literal["logit", "rank", "vote"] = "logit"
@@ -50,11 +55,18 @@ class PostProcessing(Checked):
     @property
     def keeps_order(self) -> bool:
         """Whether probabilities are in the order of their logits."""
-        return not (self.file_floor or self.smoothing or self.file_max)
+        return not (self.file_floor or self.smoothing or self.file_max or self.prior)
 
-    def for_probabilities(self) -> "PostProcessing":
-        """Without the steps for a submission only: they improve the order, but leave no probabilities to threshold."""
-        return self.replace(file_floor=0, file_max=0, combine="logit")
+    def logits(self, timeline: Timeline) -> np.ndarray:
+        """(entries, classes), as the rule reads them from a timeline."""
+        values = timeline.peaks if self.pooling == "max" else timeline.logits
+        if not timeline.softmax:
+            return values
+        # "No call" takes part, with a logit of 0.
+        normaliser = np.logaddexp.reduce(values, axis=1, keepdims=True, initial=0)
+        if self.softmax:
+            return values - normaliser - np.log(-np.expm1((values - normaliser).clip(max=-1e-6)))
+        return values - self.rivalry * normaliser
 
 
 class Stage(NamedTuple):
@@ -73,6 +85,8 @@ class Scores(NamedTuple):
     counts: np.ndarray  # (files,): windows in each
     duration_s: float = 0.0  # of a single file, as it was scored
     cost_s: float = 0.0  # the time that this member took for that file
+    spread: float = 1.0  # of this member's logits: blending divides by it
+    prior: np.ndarray | None = None  # (files, classes): log-odds by site and hour, against the class's usual ones
 
     @property
     def long_counts(self) -> np.ndarray:
@@ -82,20 +96,28 @@ class Scores(NamedTuple):
     @staticmethod
     def join(files: Sequence["Scores"]) -> "Scores":
         windows, species, counts = map(np.concatenate, zip(*(scores[:3] for scores in files)))
-        return Scores(windows, species, counts)
+        priors = [scores.prior for scores in files if scores.prior is not None]
+        return Scores(
+            windows, species, counts, spread=files[0].spread, prior=np.concatenate(priors) if priors else None
+        )
 
     def only(self, keep: np.ndarray) -> "Scores":
         """The files where the mask `keep` holds."""
-        return Scores(
-            self.windows[keep.repeat(self.counts)], self.species[keep.repeat(self.long_counts)], self.counts[keep]
-        )
+        windows, species = self.windows[keep.repeat(self.counts)], self.species[keep.repeat(self.long_counts)]
+        prior = None if self.prior is None else self.prior[keep]
+        return self._replace(windows=windows, species=species, counts=self.counts[keep], prior=prior)
+
+    def filled(self, logits: np.ndarray) -> np.ndarray:
+        """(windows, classes) `logits`, in which a class that no member knows has its prior, or else is absent."""
+        unknown = ABSENT if self.prior is None else _RARE + self.prior.repeat(self.counts, axis=0)
+        return np.where(np.isnan(logits), unknown, logits)
 
 
 def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProcessing) -> Scores:
     """A file's first `count` windows, in the timeline's own classes."""
 
     def pooled(starts: np.ndarray) -> np.ndarray:
-        return timeline.pool(starts, starts + window_s).scores(rule.rivalry, peaks=rule.pooling == "max")
+        return rule.logits(timeline.pool(starts, starts + window_s))
 
     starts = np.arange(count) * window_s
     windows = pooled(starts)
@@ -147,10 +169,14 @@ def member_scores(
 
 
 def average(members: Sequence[Scores], weights: Sequence[float] | None = None) -> Scores:
-    """The weighted mean of logits, each class over the members that know it."""
+    """The weighted mean of logits, each class over the members that know it.
+
+    Dividing by each member's `spread` gives the order of a sum of standardised logits, and keeps the scale of logits.
+    """
     weights = [1.0] * len(members) if weights is None else weights
-    windows, species = (_known_mean(arrays, weights) for arrays in zip(*(member[:2] for member in members)))
-    return Scores(windows, species, members[0].counts)
+    scaled = [weight / member.spread for member, weight in zip(members, weights)]
+    windows, species = (_known_mean(arrays, scaled) for arrays in zip(*(member[:2] for member in members)))
+    return members[0]._replace(windows=windows, species=species, spread=sum(weights) / sum(scaled))
 
 
 def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
@@ -175,6 +201,8 @@ def probabilities(scores: Scores, rule: PostProcessing) -> np.ndarray:
     if rule.file_floor:
         for first, count in zip(firsts, scores.counts):
             logits[first : first + count] -= rule.file_floor * _excess_floor(logits[first : first + count])
+    if rule.prior and scores.prior is not None:
+        logits += rule.prior * scores.prior.repeat(scores.counts, axis=0)
     values = expit(logits)
     if rule.smoothing:
         before, after, lasts = np.roll(values, 1, axis=0), np.roll(values, -1, axis=0), firsts + scores.counts - 1
@@ -215,7 +243,12 @@ def answer(members: Sequence[Scores], rule: PostProcessing, stage: Stage, decide
     if rule.combine == "vote" and decide:
         votes = [np.where(np.isnan(member.windows), np.nan, decisions(member, rule, stage)) for member in members]
         return _known_mean(votes, stage.weights) > 0.5 + 1e-6
-    if rule.combine == "rank" and not decide:
-        return np.nan_to_num(_known_mean([ranks(probabilities(member, rule)) for member in members], stage.weights))
-    blended = average(members, stage.weights)
-    return decisions(blended, rule, stage) if decide else np.nan_to_num(probabilities(blended, rule))
+    if decide:
+        return decisions(average(members, stage.weights), rule, stage)
+    if rule.combine == "rank":
+        values = _known_mean([ranks(probabilities(member, rule)) for member in members], stage.weights)
+    else:
+        values = probabilities(average(members, stage.weights), rule)
+    if members[0].prior is None:
+        return np.nan_to_num(values)
+    return np.where(np.isnan(values), expit(members[0].filled(values)), values)

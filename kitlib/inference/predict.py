@@ -46,8 +46,16 @@ def as_bundle(model: StrPath | Bundle | Run) -> Bundle:
     if not isinstance(model, Run) and not Path(model, "run.json").expanduser().is_file():
         return Bundle.open(model)
     run = model if isinstance(model, Run) else Run.open(model)
-    classes, member = run.spec.classes, Member(run.name, {run.name: run.spec.sha256})
-    blend = Blend(SPECIES_FOLDERS, classes, classes, [member], [Stage([1.0])], names=run.info.get("names", {}))
+    classes, member = run.spec.classes, Member(run.name, {run.name: run.digest})
+    blend = Blend(
+        SPECIES_FOLDERS,
+        classes,
+        classes,
+        [member],
+        [Stage([1.0])],
+        names=run.info.get("names", {}),
+        calibration=[1.0, 0.0],
+    )
     return Bundle(blend, [[(run.onnx_path, run.spec)]])
 
 
@@ -55,10 +63,10 @@ def score_files(
     bundle: Bundle, files: list[Path], work_dir: StrPath | None, failures: dict[str, str]
 ) -> Iterator[pd.DataFrame]:
     """The table of `predict`, file by file. Those that cannot be read go into `failures`."""
-    blend, window_s = bundle.blend, bundle.blend.edition.window_s
+    blend, window_s = bundle.blend.for_people(), bundle.blend.edition.window_s
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
-    scorer, cache = Scorer(bundle, threads_per_file(len(files))), Cache(work_dir, "predictions")
+    scorer, cache = Scorer(Bundle(blend, bundle.networks), threads_per_file(len(files))), Cache(work_dir, "predictions")
     model = fingerprint([__version__, blend.to_json(), [spec.digest for own in bundle.networks for _, spec in own]])
 
     def compute(file: Path) -> Arrays:

@@ -1,6 +1,6 @@
 """A run as the rest of the kit sees it: a folder with an exported network and its story."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
+from kitlib.competition.folds import ANY_FOCAL
 from kitlib.files.storage import StrPath, as_paths, read_document, recover
 from kitlib.inference.network import Network, NetworkSpec
 
@@ -34,6 +35,11 @@ class Run:
         return self.info["fold"] == "all"
 
     @property
+    def digest(self) -> str:
+        """What a blend knows it by. A model and its probes have one file, and differ in how they read it."""
+        return self.spec.digest if self.spec.output else self.spec.sha256
+
+    @property
     def onnx_path(self) -> Path:
         return self.folder / "model.onnx"
 
@@ -49,7 +55,8 @@ class Run:
     @cached_property
     def seen(self) -> frozenset[str]:
         """The ids of the recordings that this run, its ancestors or its teachers saw, as examples or as noise."""
-        return frozenset(read_document(self.folder / "seen.json")["recordings"])
+        undeclared = self.info["state"] == "imported" and not self.info.get("declares_focal")
+        return frozenset(read_document(self.folder / "seen.json")["recordings"] + [ANY_FOCAL] * undeclared)
 
     @property
     def history(self) -> pd.DataFrame:
@@ -59,7 +66,13 @@ class Run:
     def __repr__(self) -> str:
         info = self.info
         if info["state"] == "imported":
-            return f"Run {self.folder}: an outside model for {len(self.spec.classes)} classes."
+            known, unmatched = (
+                self.spec.known_classes,
+                [name for name in info["classes"] if name not in self.spec.classes],
+            )
+            lists = {"Relatives of its genus stand in for": self.spec.classes[len(known) :], "Unmatched": unmatched}
+            head = f"Run {self.folder}: an outside model for {len(known)} of {len(info['classes'])} classes."
+            return "\n- ".join([head, *(f"{title}: {listing(names, 100)}" for title, names in lists.items() if names)])
         if info["state"] == "training":
             return f"Run {self.folder}: not exported yet. The same call resumes it."
         steps = f"{info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min"
@@ -68,6 +81,11 @@ class Run:
         skipped = [f"skipped {file}: {cause}" for file, cause in info["unreadable"].items()]
         more = [f"and {len(skipped) - 20} more, in run.json"] * (len(skipped) > 20)
         return "\n- ".join([f"Run {self.folder}: {steps} ({pace}).{resumable}", *skipped[:20], *more])
+
+
+def work_of(run_folder: Path) -> Path | None:
+    """The work folder of a run that lies in `work_dir/runs`."""
+    return run_folder.parents[1] if run_folder.parent.name == "runs" else None
 
 
 def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
@@ -85,6 +103,18 @@ def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
     if not runs:
         raise KitError(f"No exported run was found in {listing(roots)}. Train one with 03_train, or set run_dirs.")
     return [runs[name] for name in sorted(runs)]
+
+
+def runs_by_digest(digests: Mapping[str, str], runs: Iterable[Run]) -> list[Run]:
+    """The runs that a blend names, each with its digest."""
+    found = []
+    for name, digest in digests.items():
+        if not (same := [run for run in runs if digest in (run.digest, run.spec.sha256)]):
+            raise KitError(
+                f"The blend's run {name!r} is not among the runs, or has changed since. Run 05_ensemble again."
+            )
+        found.append(max(same, key=lambda run: (run.digest == digest, run.name == name)))
+    return found
 
 
 def runs_in(root: Path) -> list[Run]:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,39 +11,62 @@ from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_version
 from kitlib.inference.chunks import compute_timelines, file_timelines
+from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline
 
 CENTRAL_S = 30  # of a focal recording, as in Schlüter 2021
-_ARRAYS = ("times", "logits", "weights", "peaks", "sharpness")
+# From a path to what is scored in place of that file: a key that JSON can hold, and a way to get the samples.
+Excerpt = Callable[[str], tuple[object, Callable[[], np.ndarray]]]
 
 
 def stored_timelines(
-    wanted: Mapping[str, Sequence[Run]], work_dir: StrPath | None, cell_s: float, central: bool = False
+    wanted: Mapping[str, Sequence[Run]], work_dir: StrPath | None, window_s: float, excerpt: Excerpt | None = None
 ) -> Iterator[tuple[str, dict[Run, Timeline]]]:
-    """Timelines by path and run, condensed to `cell_s`, of whole files or their `central` 30 s. Bad files drop out."""
+    """Timelines by path and run, condensed to half of `window_s`. Files that cannot be read drop out."""
     cache, network = (
         Cache(work_dir, "timelines"),
         functools.cache(lambda run: run.network(threads_per_file(len(wanted)))),
     )
 
-    def compute(path: str, missing: list[int]) -> list[Arrays]:
-        own = [network(wanted[path][index]) for index in missing]
-        lines = (
-            compute_timelines(own, [_central_excerpt(path)], cell_s) if central else file_timelines(own, path, cell_s)
-        )
-        return [
-            {name: getattr(line, name) for name in _ARRAYS} | {"seconds": np.array([line.duration_s])} for line in lines
-        ]
-
     def of_file(path: str) -> dict[Run, Timeline]:
-        keys = [[run.spec.digest, file_version(path), cell_s, central] for run in wanted[path]]
-        return {
-            run: Timeline(*(arrays[name] for name in _ARRAYS), run.spec.softmax, run.spec.classes, arrays["seconds"][0])  # type: ignore
-            for run, arrays in zip(wanted[path], cache.get_many(keys, functools.partial(compute, path)))
-        }
+        runs, (variant, read) = wanted[path], excerpt(path) if excerpt else (None, None)
+
+        def compute(missing: list[int]) -> list[Arrays]:
+            own = [network(runs[index]) for index in missing]
+            lines = compute_timelines(own, [read()], window_s) if read else file_timelines(own, path, window_s)
+            return [_as_arrays(line, window_s) for line in lines]
+
+        keys = [[run.spec.digest, file_version(path), window_s, variant] for run in runs]
+        return {run: _as_timeline(arrays, run.spec) for run, arrays in zip(runs, cache.get_many(keys, compute))}
 
     return for_each_file(of_file, wanted, "Scoring")
+
+
+def _as_arrays(line: Timeline, window_s: float) -> Arrays:
+    if line.classes:
+        arrays = {"logits": line.logits, "peaks": line.peaks}
+    else:  # embeddings are wide: one per window, in half the bytes
+        line = line.condensed(window_s)
+        arrays = {"logits": line.logits.clip(-6e4, 6e4).astype(np.float16)}
+    return arrays | {
+        "times": line.times,
+        "weights": line.weights,
+        "sharpness": line.sharpness,
+        "seconds": np.array([line.duration_s]),
+    }
+
+
+def _as_timeline(arrays: Arrays, spec: NetworkSpec) -> Timeline:
+    times, logits, weights, peaks = (
+        arrays["times"],
+        arrays["logits"],
+        arrays["weights"],
+        arrays.get("peaks", arrays["logits"]),
+    )
+    return Timeline(
+        times, logits, weights, peaks, arrays["sharpness"], spec.softmax, spec.columns_of_timeline, arrays["seconds"][0]
+    )
 
 
 def central_span(path: str) -> tuple[float, float]:
@@ -52,7 +75,8 @@ def central_span(path: str) -> tuple[float, float]:
     return max(0, seconds - CENTRAL_S) / 2, min(seconds, (seconds + CENTRAL_S) / 2)
 
 
-def _central_excerpt(path: str) -> np.ndarray:
+def central_excerpt(path: str) -> np.ndarray:
+    """That part, looped if it is short."""
     samples = audio.read_excerpt(path, central_span(path)[0], CENTRAL_S)
     return audio.loop(samples if len(samples) else audio.load(path), CENTRAL_S * audio.RATE)
 
@@ -64,7 +88,7 @@ def cpu_seconds(run: Run, work_dir: StrPath) -> float:
         network, minute = run.network(), np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE).astype(np.float32)
         compute_timelines([network], [minute[: 5 * audio.RATE]])
         began = time.thread_time()
-        compute_timelines([network], [minute])
+        compute_timelines([network], [minute], 5)
         return {"seconds": np.array([max(1e-3, time.thread_time() - began)])}
 
-    return Cache(work_dir, "timelines").get(run.spec.digest, measure)["seconds"].item()
+    return Cache(work_dir, "timelines").get([run.spec.sha256, run.spec.context_s], measure)["seconds"].item()

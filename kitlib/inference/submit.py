@@ -20,6 +20,7 @@ from kitlib.files.storage import StrPath, atomic_file, refuse_inside
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.deadline import SAFETY, pace, score_in_time
+from kitlib.inference.own_step import OwnStep, apply_step, window_table
 from kitlib.inference.postprocessing import Scores
 from kitlib.inference.workers import Workers
 
@@ -34,23 +35,29 @@ def write_submission(
     output: StrPath = "submission.csv",
     time_limit_minutes: float | None = None,
     started: float | None = None,
+    postprocess: OwnStep | None = None,
 ) -> pd.DataFrame:
     """Score the test folder of `data_dir`, write `output`, and return its table.
 
     The limit is the edition's unless given, and counts from `started` (by `time.monotonic`) or from now.
     An empty test folder gives a dry run, and a file with the sample's rows.
+    `postprocess` is your own last step: from a table like `out_of_fold`'s to a new one.
     """
     started, folder, output = started or time.monotonic(), Path(data_dir).expanduser(), Path(output).expanduser()
     bundle = Bundle.open(bundle_dir)
     blend = bundle.blend
     print(bundle)
+    if blend.postprocess and not postprocess:
+        raise KitError(
+            f"{bundle} was scored with a postprocess of your own. The inference notebook that 07_package stages has it."
+        )
     form = Form.of_folder(folder, blend.edition, blend.classes, blend.scored_classes)
     refuse_inside(output, folder)
     limit_s = 60 * blend.edition.within(time_limit_minutes).time_limit_minutes
     deadline = started + limit_s - max(RESERVE * limit_s, RESERVE_AT_LEAST_S)
     files = audio.audio_in(folder / blend.edition.test_dir)
     if not files:
-        _dry_run(bundle, folder, deadline)
+        _dry_run(bundle, folder, deadline, postprocess)
         return _save(form.table([], {}), output)
 
     began = time.monotonic()
@@ -66,6 +73,11 @@ def write_submission(
         output.unlink()
         raise KitError(f"No test file could be read: {listing_causes(failures)}")
     table = _save(form.table(files, answers(blend, scored)), output)
+    if postprocess:
+        try:
+            table = _save(form.table(files, answers(blend, scored, postprocess)), output)
+        except KitError as error:  # a hidden run that fails has no score at all
+            print(f"WARNING: {error} The submission is without it.", file=sys.stderr)
     _report(blend, scored, failures, len(files), time.monotonic() - started)
     _report_silence(scored, deadline)
     if scored and len(files) < blend.edition.test_files / 10:
@@ -73,12 +85,21 @@ def write_submission(
     return table
 
 
-def answers(blend: Blend, scored: dict[Path, list[Scores]]) -> dict[Path, np.ndarray]:
+def answers(
+    blend: Blend, scored: dict[Path, list[Scores]], postprocess: OwnStep | None = None
+) -> dict[Path, np.ndarray]:
     """Each scored file's values, from the members that all files have."""
     if not scored:
         return {}
-    members = [Scores.join(files) for files in zip(*scored.values())]
-    return dict(zip(scored, np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
+    files = sorted(scored)
+    members = [Scores.join(own) for own in zip(*map(scored.__getitem__, files))]
+    values, counts = blend.answer(members), members[0].counts
+    if postprocess:
+        values = apply_step(
+            postprocess, window_table(values, files, counts, blend.edition, blend.classes), blend.classes
+        )
+        values = values > 0.5 if blend.edition.wants_decisions else values
+    return dict(zip(files, np.split(values, counts.cumsum()[:-1])))
 
 
 def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
@@ -114,7 +135,7 @@ def _report_silence(files: Iterable[Path], deadline: float) -> None:
             print(f"WARNING: {file.name} is silent, or all NaN. Its scores mean nothing.", file=sys.stderr)
 
 
-def _dry_run(bundle: Bundle, folder: Path, deadline: float) -> None:
+def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep | None) -> None:
     """Run the real networks on training soundscapes, or on noise if there are none, and project the hidden run."""
     edition, available_s = bundle.blend.edition, deadline - time.monotonic()
     files: Sequence[Path] = audio.audio_in(folder / edition.soundscape_dir)[: 3 * usable_cores()]
@@ -131,6 +152,7 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float) -> None:
     if not scored:
         cause = listing_causes(failures) if failures else "the time limit ran out"
         raise KitError(f"The dry run scored no file: {cause}.")
+    answers(bundle.blend, scored, postprocess)  # so that a fault in it shows before the hidden run
     text, fitting = _projection(bundle.blend, scored, len(files), available_s)
     if not fitting:
         raise KitError(f"{text} Not even the first member will fit: choose a lighter one.")

@@ -68,14 +68,6 @@ class Timeline:
             logits = (total - np.log(weights)) / self.sharpness
         return dataclasses.replace(self, times=centres, logits=logits, weights=weights, peaks=peaks)
 
-    def scores(self, rivalry: float, peaks: bool = False) -> np.ndarray:
-        """(entries, classes): the logits or the `peaks`, less the share `rivalry` of the normaliser of a softmax."""
-        values = self.peaks if peaks else self.logits
-        if not self.softmax:
-            return values
-        # "No call" takes part, with a logit of 0.
-        return values - rivalry * np.logaddexp.reduce(values, axis=1, keepdims=True, initial=0)
-
     def between(self, start_s: float, end_s: float) -> "Timeline":
         """The entries with start <= stamp < end."""
         own = slice(*self.times.searchsorted([start_s, end_s]))

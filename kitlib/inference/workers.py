@@ -1,6 +1,7 @@
 """Worker processes that score a file each. One that hangs or dies is replaced, and costs only its file."""
 
 import contextlib
+import math
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -10,10 +11,12 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from kitlib.base.errors import AudioError, KitError
+from kitlib.files.audio import duration
 from kitlib.inference.postprocessing import Scores
 
 MakeScorer = Callable[[], Callable[[Path, int], list[Scores]]]
 Outcome = tuple[Path, list[Scores] | str]  # the text is the cause of a failure
+_RETRIES = 2
 
 
 def _serve(pipe: Connection, make_scorer: MakeScorer) -> None:
@@ -26,27 +29,30 @@ def _serve(pipe: Connection, make_scorer: MakeScorer) -> None:
         while True:
             file, members = pipe.recv()
             try:
+                pipe.send(float(duration(file)))  # so that a long file is not taken for a hung one
                 pipe.send(score(file, members))
             except Exception as error:  # whatever one file does, the others are still to be scored
                 pipe.send(error.cause if isinstance(error, AudioError) else repr(error))
     return None
 
 
-@dataclass
+@dataclass(eq=False)
 class _Worker:
     process: BaseProcess
     pipe: Connection
     ready: bool = False
     file: Path | None = None
     since: float = 0.0
+    duration_s: float = 0.0  # of its file, once that is known
 
 
 class Workers:
     """`count` processes, each with its own scorer. A script that uses them needs `if __name__ == "__main__":`."""
 
     def __init__(self, make_scorer: MakeScorer, count: int) -> None:
-        self.make_scorer, self.count = make_scorer, count
+        self.make_scorer = make_scorer
         self._workers = [self._start() for _ in range(count)]
+        self._longest_s, self._failed_starts = 0.0, 0  # the former of the files that were scored
 
     def _start(self) -> _Worker:
         context = multiprocessing.get_context("spawn")  # a fork would inherit the notebook's threads and their locks
@@ -62,42 +68,58 @@ class Workers:
             if worker.ready and worker.file is None:
                 with contextlib.suppress(OSError):  # `collect` replaces a worker that died while idle
                     worker.pipe.send((file, members))
-                    worker.file, worker.since = file, time.monotonic()
+                    worker.file, worker.since, worker.duration_s = file, time.monotonic(), 0.0
                     return True
         return False
 
     def collect(self, wait_s: float, patience_s: float) -> list[Outcome]:
-        """What has ended, after waiting up to `wait_s` for something to. A file gets `patience_s` seconds."""
+        """What has ended, after waiting up to `wait_s` for something to.
+
+        A file gets `patience_s` seconds, and more in proportion if it is longer than any so far.
+        """
         outcomes, spoken = list[Outcome](), wait([worker.pipe for worker in self._workers], wait_s)
-        for index, worker in enumerate(self._workers):
+        for worker in list(self._workers):
+            allowed_s = patience_s * max(1, worker.duration_s / (self._longest_s or math.inf))
             if worker.pipe in spoken:
                 try:
                     message = worker.pipe.recv()
                 except (EOFError, OSError):
-                    message = f"its worker died (exit code {self._replace(index)})"
-                    if not worker.ready:
-                        raise KitError(
-                            f"The networks could not be loaded: {message}. "
-                            "Is memory short, or does a script lack `if __name__ == '__main__':`?"
-                        ) from None
-            elif worker.file and time.monotonic() - worker.since > patience_s:
-                self._replace(index)
-                message = f"no result after {patience_s:.0f} s"
+                    message = f"its worker died (exit code {self._replace(worker)})"
+            elif worker.file and time.monotonic() - worker.since > allowed_s:
+                self._replace(worker)
+                message = f"no result after {allowed_s:.0f} s"
             else:
                 continue
             if isinstance(message, KitError):
                 raise message
+            if isinstance(message, float):
+                worker.duration_s = message
+                continue
+            if isinstance(message, list):
+                self._longest_s = max(self._longest_s, worker.duration_s)
             if worker.file:
                 outcomes.append((worker.file, message))
             worker.ready, worker.file = True, None
         return outcomes
 
-    def _replace(self, index: int) -> int | None:
-        process = self._workers[index].process
-        process.kill()
-        process.join(1)
-        self._workers[index] = self._start()
-        return process.exitcode
+    def _replace(self, worker: _Worker) -> int | None:
+        """Starts that fail are tried a few times. After that, the others go on without this one."""
+        worker.process.kill()
+        worker.process.join(1)
+        self._workers.remove(worker)
+        self._failed_starts += not worker.ready
+        if worker.ready or self._failed_starts <= _RETRIES:
+            self._workers.append(self._start())
+        if not self._workers:
+            raise KitError(
+                f"The networks could not be loaded: the workers died (exit code {worker.process.exitcode}). "
+                "Is memory short, or does a script lack `if __name__ == '__main__':`?"
+            )
+        return worker.process.exitcode
+
+    @property
+    def count(self) -> int:
+        return len(self._workers)
 
     def close(self) -> None:
         for worker in self._workers:

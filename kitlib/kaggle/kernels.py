@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import nbformat
+
 from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.files.notebooks import read_notebook
-from kitlib.files.storage import StrPath, atomic_file
+from kitlib.files.storage import StrPath, atomic_file, fingerprint
 from kitlib.inference.bundle import Bundle
 from kitlib.kaggle import datasets
 from kitlib.kaggle.datasets import Dataset, check_slug
@@ -77,10 +79,16 @@ def describe(code_file: Path, user: str, slug: str, gpu: bool, internet: bool, f
     return metadata["id"]
 
 
-def stage_submission(bundle_dir: StrPath, user: str, work: Path) -> Kernel:
-    """Fill datasets/ and submission/ of the project that we are in, or else of `work`. Sends nothing."""
+def stage_submission(bundle_dir: StrPath, user: str, work: Path, postprocess: str = "") -> Kernel:
+    """Fill datasets/ and submission/ of the project that we are in, or else of `work`. Sends nothing.
+
+    `postprocess` is the blend's: the source of your own last step, which becomes a cell of the inference notebook.
+    """
     project, bundle_dir = find_project(work), Path(bundle_dir).expanduser()
-    competition = Bundle.open(bundle_dir).blend.edition.slug
+    blend = Bundle.open(bundle_dir).blend
+    if blend.postprocess != (postprocess and fingerprint(postprocess)):
+        raise KitError(f"{bundle_dir} was scored with another postprocess. Run 07_package again.")
+    competition = blend.edition.slug
     if not competition:
         raise KitError(f'{bundle_dir} was made for no competition. Name one: edition={{"slug": ...}} in 05_ensemble.')
     own = [datasets.bundle(project, user, bundle_dir), *datasets.runtime(project, user)]
@@ -88,6 +96,7 @@ def stage_submission(bundle_dir: StrPath, user: str, work: Path) -> Kernel:
     if not code_file.exists():
         code_file.parent.mkdir(exist_ok=True)
         shutil.copyfile(workspace.templates() / INFERENCE, code_file)
+    _carry(postprocess, code_file)
     try:  # what the user added stays, such as a pinned image
         fields = dict(json.loads(stored.read_bytes())) if stored.exists() else {}
     except (ValueError, TypeError) as error:
@@ -97,3 +106,16 @@ def stage_submission(bundle_dir: StrPath, user: str, work: Path) -> Kernel:
     fields |= {"dataset_sources": [dataset.id for dataset in own] + added, "competition_sources": [competition]}
     kernel_id = describe(code_file, user, "kitlib-submission", gpu=False, internet=False, fields=fields)
     return Kernel(code_file.parent, kernel_id, own, competition)
+
+
+def _carry(postprocess: str, code_file: Path) -> None:
+    """Put the source into the notebook's cell that is tagged `postprocess`, or take an earlier one out."""
+    notebook = read_notebook(code_file)
+    own = [cell for cell in notebook.cells if "postprocess" in cell.metadata.get("tags", [])]
+    if postprocess and not own:
+        raise KitError(f"{code_file} has no cell tagged `postprocess`. Delete it, and the kit's takes its place.")
+    if own and (postprocess or own[0].metadata.pop("staged", False)):
+        own[0].source = postprocess.strip() or "postprocess = None"
+        own[0].metadata.update({"staged": True} if postprocess else {})
+        with atomic_file(code_file) as scratch:
+            nbformat.write(notebook, scratch)

@@ -10,6 +10,7 @@ from .mistakes import show_cases as show_cases
 from .presence import presence_iterate as presence_iterate
 from .presence import show_strong_labels as show_strong_labels
 from .results import label_mass as label_mass
+from .results import leaderboard as leaderboard
 from .results import learning_curves as learning_curves
 from .results import score_against_time as score_against_time
 from .stages import example_clips as example_clips

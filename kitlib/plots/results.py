@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
-from kitlib.plots.canvas import canvas, text
+from kitlib.plots.canvas import canvas, nothing, text
 
 _MOST_CLASSES = 40
 
@@ -56,4 +56,19 @@ def label_mass(mass: pd.DataFrame, names: pd.Series) -> Figure:
     top.rename(index=names.map(text), columns=text).plot.barh(stacked=True, ax=axes, width=0.8, colormap="tab20")
     axes.set(title="Label mass by class and site (model-labelled)", xlabel="sum of soft labels", ylabel="")
     axes.legend(title="site", loc="lower right", ncols=1 + len(top.columns) // 10)
+    return figure
+
+
+def leaderboard(experiments: pd.DataFrame) -> Figure:
+    """Each bundle's local score against the leaderboard's, from `log_experiments`."""
+    scores = experiments[["local_score", "leaderboard"]].map(lambda cell: str(cell).replace(",", "."))
+    scores = scores.apply(pd.to_numeric, errors="coerce").set_axis(experiments["name"]).dropna()
+    if scores.empty:
+        return nothing("Type leaderboard scores into experiments.csv to see them against the local ones.")
+    figure, axes = canvas(size=(6, 4))
+    axes.plot(scores["local_score"], scores["leaderboard"], "o")
+    for name, *point in scores.itertuples():
+        axes.annotate(text(name), point, (4, 6), textcoords="offset points", fontsize=8)
+    axes.margins(0.25)
+    axes.set(title="Does the local score point the right way?", xlabel="out of fold", ylabel="leaderboard")
     return figure

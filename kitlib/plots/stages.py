@@ -121,10 +121,10 @@ def show_mixes(clips: dict[str, np.ndarray], noise_dir: StrPath | None = None) -
     titles, waves = list(clips), augment.equal_level(torch.tensor(np.stack(list(clips.values()))))
     noise = loudest_clip(audio.find_audio(noise_dir)[0]) if noise_dir else None
     background = torch.randn(waves.shape[1]) if noise is None else torch.tensor(noise)
-    labels, background = torch.eye(len(waves)), augment.equal_level(background[None])
+    background = augment.equal_level(background[None])
     mixes = {
         titles[0]: waves[0],
-        f"mixup with {titles[-1]}": augment.mixup(waves, labels, 1)[0][0],
+        f"mixup with {titles[-1]}": waves[0] + 0.65 * waves[-1],
         "noise_mix" + ", here with white noise" * (noise is None): waves[0].lerp(background[0], 0.5),
     }
     for title, wave in mixes.items():

@@ -8,35 +8,41 @@ from torch import Tensor
 from kitlib.recipes import Recipe
 
 LEVEL = 0.05  # the RMS that `equal_levels` gives
+_SILENCE = 1e-6
 
 
 class Batch(NamedTuple):
     waves: Tensor  # (batch, samples)
-    targets: Tensor  # (batch, classes), from 0 to 1
+    targets: Tensor  # (batch, classes), from 0 to 1; NaN where it is unknown
     weights: Tensor  # (batch,), of each example in the loss
     noise: Tensor  # (batch, samples), or (batch, 0) where there is none
+    noise_targets: Tensor  # (batch, classes): 0, or NaN for a class that may be in the noise
+    embeddings: Tensor  # (batch, dimensions), a teacher's; (batch, 0) without one
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(*(part.to(device, non_blocking=True) for part in self))
 
 
-def augment(batch: Batch, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """Level, mix up and add noise, as the recipe says. Returns waves and targets."""
-    waves, targets, noise = batch.waves, batch.targets, batch.noise
+def augment(batch: Batch, recipe: Recipe) -> Batch:
+    """Level, mix up and add noise, as the recipe says."""
+    waves, targets, noise, embeddings = batch.waves, batch.targets, batch.noise, batch.embeddings
     if recipe.equal_levels:
         waves, noise = equal_level(waves), equal_level(noise)
     if recipe.mixup:
-        waves, targets = mixup(waves, targets, recipe.mixup)
+        gains = mixup_gains(waves, recipe.mixup)
+        waves, embeddings = (part.addcmul(gains, part.roll(1, 0)) for part in (waves, embeddings))
+        targets = unite(targets, targets.roll(1, 0).where(gains > 0, 0))
     if noise.shape[1]:
-        waves, targets = add_noise(waves, targets, noise, recipe.noise_mix, recipe.noise_only, recipe.noise_rescale)
-    if recipe.equal_levels and (recipe.compression, recipe.median) != ("log", "on"):
+        waves, audible = (add_background if recipe.snr_db else add_noise)(waves, noise, recipe)
+        targets, embeddings = unite(targets.where(audible, 0), batch.noise_targets), embeddings * audible
+    if recipe.equal_levels and (recipe.compression != "log" or recipe.median not in ("on", "smooth")):
         # Other front ends hear the gain, and must learn with the levels that they will meet.
         waves = waves * (_rms(batch.waves) / LEVEL)
-    return waves, targets
+    return batch._replace(waves=waves, targets=targets, embeddings=embeddings)
 
 
 def _rms(waves: Tensor) -> Tensor:
-    return (waves.norm(dim=1, keepdim=True) / max(1, waves.shape[1]) ** 0.5).clamp(min=1e-6)
+    return (waves.norm(dim=1, keepdim=True) / max(1, waves.shape[1]) ** 0.5).clamp(min=_SILENCE)
 
 
 def equal_level(waves: Tensor) -> Tensor:
@@ -44,22 +50,35 @@ def equal_level(waves: Tensor) -> Tensor:
     return waves * (LEVEL / _rms(waves))
 
 
-def mixup(waves: Tensor, targets: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """Add another example, at 0.3 to 1 of its level, to a `share` of them. The labels are united."""
+def mixup_gains(waves: Tensor, share: float) -> Tensor:
+    """(batch, 1): a `share` of the examples get another one added, at 0.3 to 1 of its level."""
     chance, gain = torch.rand(2, len(waves), 1, device=waves.device)
-    mixed = chance < share
-    return waves.addcmul(mixed * (0.3 + 0.7 * gain), waves.roll(1, 0)), targets.maximum(mixed * targets.roll(1, 0))
+    return (chance < share) * (0.3 + 0.7 * gain)
 
 
-def add_noise(
-    waves: Tensor, targets: Tensor, noise: Tensor, most: float, noise_only: float, rescale: bool
-) -> tuple[Tensor, Tensor]:
-    """(1 - p) waves + p noise, with p uniform in [0, most).
+def unite(targets: Tensor, others: Tensor) -> Tensor:
+    """The labels of a mixture. A class stays unknown unless one of the two has it."""
+    known = targets.fmax(others)
+    return known.where(known > 0.5, targets.maximum(others))
 
-    A share `noise_only` gets p = 1 and no labels. With `rescale` the noise first gets a peak uniform in [0, 1).
+
+def add_noise(waves: Tensor, noise: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """The paper's mixing: (1 - p) waves + p noise, with p uniform in [0, `noise_mix`), or 1 for `noise_only`.
+
+    With `noise_rescale` the noise first gets a peak uniform in [0, 1).
+    Returns the mixtures, and a (batch, 1) mask of those that still hold their example.
     """
     p, chance, peak = torch.rand(3, len(waves), 1, device=waves.device)
-    if rescale:
+    if recipe.noise_rescale:
         noise = noise * (peak / noise.abs().amax(1, keepdim=True).clamp(min=1e-6))
-    alone = chance < noise_only
-    return waves.lerp(noise, torch.where(alone, 1.0, p * most)), targets * ~alone
+    audible = chance >= recipe.noise_only
+    return waves.lerp(noise, torch.where(audible, p * recipe.noise_mix, 1.0)), audible
+
+
+def add_background(waves: Tensor, noise: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """`add_noise` at a ratio of RMS that is uniform in `snr_db`. The level stays."""
+    position, chance = torch.rand(2, len(waves), 1, device=waves.device)
+    (low, high), level, noise_level = recipe.snr_db, _rms(waves), _rms(noise)
+    audible = (chance >= recipe.noise_only) | (noise_level <= _SILENCE)
+    mixed = (waves * audible).addcmul(level / noise_level * 10 ** (-(low + position * (high - low)) / 20), noise)
+    return mixed * (level / _rms(mixed)), audible

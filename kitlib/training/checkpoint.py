@@ -34,6 +34,18 @@ class TrainingState:
     def validated_at(self) -> int:
         return int(self.history[-1]["step"] or 0) if self.history else 0
 
+    @property
+    def mean_loss(self) -> float:
+        """In training, since the last validation."""
+        return self.loss_sum / (self.step - self.validated_at)
+
+    def record(self, recipe: Recipe, train_loss: float, loss: float | None, auc: float | None) -> None:
+        """Add a validation to the history. Without held-out recordings the schedule watches the training loss."""
+        row = {"step": self.step, "learning_rate": self.learning_rate(recipe), "train_loss": train_loss}
+        self.history.append(row | {"validation_loss": loss, "validation_auc": auc})
+        self.loss_sum = 0.0
+        self.watch(train_loss if loss is None else loss, recipe)
+
     def validation_is_due(self, recipe: Recipe) -> bool:
         return self.step > self.validated_at and (self.done >= 1 or self.step % recipe.validate_every == 0)
 

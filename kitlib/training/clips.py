@@ -9,9 +9,13 @@ import numpy as np
 
 from kitlib.base.errors import AudioError
 from kitlib.files import audio
+from kitlib.files.cache import Arrays, Cache
+from kitlib.files.storage import StrPath, file_version
+from kitlib.spectrogram import Spectrogram
 
 # A small data set is decoded once and kept: five hours of mono are 2.3 GB. Larger ones are read excerpt by excerpt.
 KEEP_FILES, KEEP_HOURS = 2000, 5
+_SALIENCE_BANDS = Spectrogram(1024, 1024, 48, 300, 12_000)
 
 
 class Clip(NamedTuple):
@@ -25,8 +29,9 @@ class Clip(NamedTuple):
 class ClipReader:
     """Reads excerpts as (samples, channels), from any number of threads, and lists the files that fail."""
 
-    def __init__(self, paths: Iterable[str], scan_s: float = math.inf) -> None:
+    def __init__(self, paths: Iterable[str], scan_s: float = math.inf, work_dir: StrPath | None = None) -> None:
         """Look at the files' headers for up to `scan_s` seconds. The rest are tried when they are first drawn."""
+        self._cache, self._salience = Cache(work_dir, "salience"), dict[str, np.ndarray]()
         self.unreadable: dict[str, str] = {}
         self._durations: dict[str, float] = {}
         self._kept: dict[str, np.ndarray] = {}
@@ -36,7 +41,7 @@ class ClipReader:
             if not small and time.monotonic() > deadline:
                 break
             self.duration(path)
-        self._keep = small and sum(self._durations.values()) <= KEEP_HOURS * 3600
+        self._small = set(paths if small and sum(self._durations.values()) <= KEEP_HOURS * 3600 else ())
 
     def duration(self, path: str) -> float:
         """Seconds; 0 for an unreadable file."""
@@ -47,24 +52,53 @@ class ClipReader:
                 self._durations[path], self.unreadable[path] = 0, error.cause
         return self._durations[path]
 
-    def excerpt(self, clip: Clip, length_s: float, position: float) -> np.ndarray | None:
-        """`length_s` from a clip, starting at `position` (0 to 1) of the way; looped if short, None if unreadable."""
-        available = min(clip.end, self.duration(clip.path)) - clip.start
+    def salience(self, path: str) -> np.ndarray:
+        """(stretches, 3) of start, end and how far the sound stands out. Found once, and shared between runs."""
+
+        def find() -> Arrays:
+            blocks = [audio.downmix(self._whole(path))] if path in self._small else audio.stream(path)
+            return {"excess": np.concatenate([_excess(block) for block in blocks])}
+
+        if path not in self._salience:
+            try:
+                excess = self._cache.get(file_version(path), find)["excess"]
+            except AudioError:  # `excerpt` reports it
+                excess = np.zeros(1)
+            edges = np.linspace(0, self.duration(path), len(excess) + 1, dtype=np.float32)
+            self._salience[path] = np.column_stack([edges[:-1], edges[1:], excess])
+        return self._salience[path]
+
+    def start(self, clip: Clip, length_s: float, position: float) -> float:
+        """The second at which an excerpt starts that lies `position` (0 to 1) of the way through a clip."""
+        return clip.start + position * max(0, min(clip.end, self.duration(clip.path)) - clip.start - length_s)
+
+    def excerpt(self, clip: Clip, length_s: float, start: float) -> np.ndarray | None:
+        """`length_s` of a clip from the second `start` on; looped if short, None if unreadable."""
+        available = min(clip.end, self.duration(clip.path)) - start
         if available <= 0:
             return None
-        start = clip.start + position * max(0, available - length_s)
         try:
             samples = self._read(clip.path, start, min(length_s, available))
         except AudioError as error:
             self.unreadable[clip.path] = error.cause
             return None
         if not len(samples):  # the header overstated the length
-            return self.excerpt(clip, length_s, 0) if position else None
+            return self.excerpt(clip, length_s, clip.start) if start > clip.start else None
         return audio.loop(samples, round(length_s * audio.RATE))
 
     def _read(self, path: str, start_s: float, length_s: float) -> np.ndarray:
-        if not self._keep:
+        if path not in self._small:
             return audio.read_excerpt(path, start_s, length_s, mono=False)
+        return self._whole(path)[round(start_s * audio.RATE) :][: round(length_s * audio.RATE)]
+
+    def _whole(self, path: str) -> np.ndarray:
         if path not in self._kept:
             self._kept[path] = audio.load(path, mono=False)
-        return self._kept[path][round(start_s * audio.RATE) :][: round(length_s * audio.RATE)]
+        return self._kept[path]
+
+
+def _excess(samples: np.ndarray) -> np.ndarray:
+    """For each quarter of a second: by how much its bands rise over their medians, beyond 6.5 dB."""
+    levels = np.log(_SALIENCE_BANDS(audio.loop(samples, max(len(samples), _SALIENCE_BANDS.n_fft))) + 1e-5)
+    excess = (levels - np.median(levels, axis=1, keepdims=True) - 0.75).clip(min=0).mean(axis=0)
+    return np.add.reduceat(excess, np.arange(0, len(excess), 8))

@@ -7,17 +7,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.competition import geography
-from kitlib.competition.folds import Fold, held_out_soundscapes, recording_folds, unseen, validation_sample
-from kitlib.competition.labels import label_matrix
+from kitlib.competition.folds import Fold, held_out, unseen, validation_sample
+from kitlib.competition.labels import class_spelling, label_matrix, recording_id
 from kitlib.competition.reader import Competition
+from kitlib.competition.split import with_folds
 from kitlib.files.storage import StrPath, fingerprint
 from kitlib.files.tables import numbers, read_table, refuse_cells, seconds
 from kitlib.recipes import Recipe
 from kitlib.training.clips import Clip
-from kitlib.training.noise import no_call_clips, noise_clips, source_id
+from kitlib.training.noise import Noise, free_stretches, gather_noise, source_id
 from kitlib.training.pseudo_labels import PseudoLabels
+from kitlib.training.teacher import Teacher
+
+_OTHERS_SHARE = 0.25  # of a specialist's focal examples
 
 
 @dataclass(frozen=True)
@@ -36,26 +40,29 @@ class Dataset:
     pools: list[Pool]  # focal recordings, labelled windows, pseudo-labelled windows
     shares: list[float]  # of each pool among the examples
     validation: Pool
-    noise: list[Clip]
-    site_noise: list[Clip]
+    noise: Noise
     guides: dict[str, np.ndarray]  # by path: (stretches, 3) of start, end and the probability of a bird
-    inherited: frozenset[str]  # the recordings that the teachers saw
+    inherited: frozenset[str]  # the recordings that its ancestors and teachers saw
+    teacher: Teacher | None = None
 
     @property
     def training_clips(self) -> list[Clip]:
-        return [*self.noise, *self.site_noise, *(clip for pool in self.pools for clip in pool.clips)]
+        noise = [*self.noise.files, *self.noise.no_call, *self.noise.soundscapes]
+        return [*noise, *(clip for pool in self.pools for clip in pool.clips)]
 
     @property
     def seen(self) -> frozenset[str]:
         paths = {clip.path for clip in self.training_clips}
-        return self.inherited | {Path(path).stem for path in paths} | {source_id(clip.path) for clip in self.noise}
+        return self.inherited | set(map(recording_id, paths)) | {source_id(clip.path) for clip in self.noise.files}
 
     def fingerprint(self) -> str:
         """A digest of names, sizes, stretches and labels, and of nothing that depends on where the files are."""
         clips = self.training_clips + self.validation.clips
         files = {path: (Path(path).name, _size(path)) for path in {clip.path for clip in clips}}
         arrays = [array for pool in (*self.pools, self.validation) for array in (pool.targets, pool.weights)]
-        digests = [fingerprint(array.astype(np.float16).tobytes()) for array in (*arrays, *self.guides.values())]
+        digests = [
+            fingerprint(np.nan_to_num(array).astype(np.float16).tobytes()) for array in (*arrays, *self.guides.values())
+        ]
         return fingerprint([self.classes, digests, [(*files[clip.path], clip.start, clip.end) for clip in clips]])
 
 
@@ -68,78 +75,113 @@ def build_dataset(
     recipe: Recipe,
     fold: Fold,
     noise_dir: StrPath | None = None,
-    pseudo_labels: StrPath | None = None,
+    pseudo: PseudoLabels | None = None,
     strong_labels: StrPath | None = None,
-    ancestor_saw: frozenset[str] = frozenset(),
+    inherited: frozenset[str] = frozenset(),
+    every_class: bool = True,
 ) -> Dataset:
-    """Split the competition for `fold`, and keep what is held out away from every use in training."""
-    recordings, soundscapes = competition.recordings, competition.soundscapes
-    if recordings.empty:
+    """Keep what `fold` holds out away from every use in training. Folds are those of `with_folds`.
+
+    With `every_class`, a class that is nobody's primary label learns from whatever labels it has.
+    """
+    if competition.recordings.empty:
         raise KitError(
             f"{competition.folder} has no training recordings: {competition.edition.train_table} is missing or empty."
         )
-    held = np.isin(recording_folds(recordings, recipe.n_folds), [] if fold == "all" else [fold])
-    held_scapes = held_out_soundscapes(soundscapes, fold, recipe.n_folds)
+    competition = competition if competition.n_folds else with_folds(competition, recipe.n_folds)
+    recordings, soundscapes = competition.recordings, competition.soundscapes
+    held, held_scapes = held_out(recordings["fold"], fold), held_out(soundscapes["fold"], fold, repeat=True)
     held_ids, usable = {*recordings["id"][held], *soundscapes["id"][held_scapes]}, soundscapes[~held_scapes]
-    windows = competition.windows.merge(usable[["file", "path"]], on="file")
-    if recipe.pseudo_share and not pseudo_labels:
-        raise KitError(
-            "The recipe has a pseudo_share, but no pseudo-labels were given. Make them with 04_pseudo_label."
-        )
-    pseudo = PseudoLabels.load(pseudo_labels, competition.classes) if pseudo_labels and recipe.pseudo_share else None
-    inherited = ancestor_saw | (pseudo.seen if pseudo else frozenset())
+    windows = competition.windows.merge(usable[["file", "path", "site"]], on="file")
+    inherited |= pseudo.seen if pseudo else frozenset()
 
-    allowed = (
-        geography.species_near(recordings, recipe.place, recipe.radius_km) if recipe.radius_km else competition.classes
-    )
-    wanted = recordings["primary_label"].isin(allowed).to_numpy()
-    taught = set(recordings["primary_label"][~held]) | set(pseudo.taught if pseudo else ())
-    if recipe.soundscape_share:
-        taught.update(*windows["labels"])
-    classes = [name for name in competition.classes if name in allowed and name in taught]
+    allowed = allowed_classes(competition, recipe)
+    rare = set(allowed) - set(recordings["primary_label"]) if every_class else set()
+    share = recipe.soundscape_share
+    if not share:
+        windows = windows[[not rare.isdisjoint(labels) for labels in windows["labels"]]] if len(windows) else windows
+        share = min(len(rare & set().union(*windows["labels"])) / len(allowed), (1 - recipe.pseudo_share) / 2)
+    # Such a class is a target wherever it is a secondary label, and that recording always trains.
+    rare -= set().union(*windows["labels"])
+    held = held & np.array([rare.isdisjoint(labels) for labels in recordings["secondary_labels"]])
+    taught = {*recordings["primary_label"][~held], *(pseudo.taught if pseudo else ())}.union(*windows["labels"])
+    taught |= rare & set().union(*recordings["secondary_labels"])
+    classes = [name for name in allowed if name in taught]
+    if not classes:
+        raise KitError(f"None of the recipe's classes ({listing(allowed)}) has a label in {competition.folder}.")
 
-    pools = [
-        (_focal_pool(recordings[~held & wanted], classes, recipe), 1 - recipe.soundscape_share - recipe.pseudo_share)
-    ]
-    if recipe.soundscape_share and len(windows):
-        pools.append((_window_pool(windows, label_matrix(windows["labels"], classes), recipe), recipe.soundscape_share))
+    wanted = recordings["primary_label"].isin(allowed).to_numpy() | (not recipe.radius_km)
+    pools, shares = [_focal_pool(recordings[~held & wanted], classes, recipe, rare)], []
+    if share and len(windows):
+        labels = label_matrix(windows["labels"], classes)
+        pools.append(_window_pool(windows, labels, recipe, _window_chances(windows, labels) ** recipe.balance))
+        shares.append(share)
     if pseudo:
         rows = pseudo.windows.reset_index().merge(usable[["file", "path"]], on="file")
         if rows.empty:
             raise KitError(
-                f"None of the soundscapes in {pseudo_labels} is in {competition.folder} and outside fold {fold}."
+                f"None of the pseudo-labelled soundscapes is in {competition.folder} and outside fold {fold}."
             )
         targets = pseudo.targets[np.ix_(rows["index"], [competition.classes.index(name) for name in classes])]
-        pools.append((_window_pool(rows, targets, recipe), recipe.pseudo_share))
+        targets = np.where(np.isin(classes, pseudo.taught), targets, np.nan)
+        pools.append(_window_pool(rows, targets, recipe, np.ones(len(rows))))
+        shares.append(recipe.pseudo_share)
 
-    noise = noise_clips(noise_dir, recipe.excerpt_s) if noise_dir and recipe.noise_mix else []
-    noise = [clip for clip in noise if source_id(clip.path) not in held_ids]
-    validation = validation_sample(recordings[held & wanted & unseen(recordings, inherited)], recipe.validation_clips)
+    if "extra" in recordings:  # whoever judges this run knows only the competition's recordings of that recordist
+        is_extra = recordings["extra"].to_numpy(bool)
+        inherited |= set(recordings["id"][~is_extra & recordings["group"].isin(recordings["group"][is_extra & ~held])])
+        wanted = wanted & ~is_extra
+    new = held & wanted & unseen(recordings, inherited | set(recordings["id"][~held]))
+    validation = validation_sample(recordings[new], recipe.validation_clips)
     return Dataset(
         classes,
-        [pool for pool, _ in pools],
-        [share + 1e-9 for _, share in pools],
-        _focal_pool(validation, classes, recipe.replace(place=(), radius_km=0, distance_power=0)),
-        noise,
-        no_call_clips(windows) if recipe.site_noise and recipe.noise_mix else [],
+        pools,
+        [1 - sum(shares) + 1e-9, *shares],
+        _focal_pool(validation, classes, recipe.replace(place=(), radius_km=0, distance_power=0), rare),
+        gather_noise(competition, recipe, held_scapes, held_ids, classes, noise_dir),
         _read_guides(strong_labels, recordings) if recipe.presence_guided else {},
         inherited,
     )
 
 
-def _focal_pool(recordings: pd.DataFrame, classes: list[str], recipe: Recipe) -> Pool:
+def allowed_classes(competition: Competition, recipe: Recipe) -> list[str]:
+    """The competition's classes, or a specialist's: by the recipe's `classes`, `taxa` and `radius_km`."""
+    taxa, spell = competition.taxonomy["class_name"][competition.classes], class_spelling(competition.classes)
+    named = {spell(name) for name in recipe.classes}
+    for name in named:
+        check_choice("class", name, competition.classes)
+    for taxon in recipe.taxa:
+        check_choice("taxon", taxon.capitalize(), set(taxa))
+        named.update(taxa.index[taxa == taxon.capitalize()])
+    near = geography.species_near(competition.recordings, recipe.place, recipe.radius_km) if recipe.radius_km else taxa
+    return [name for name in competition.classes if name in near and (name in named or not named)]
+
+
+def _focal_pool(recordings: pd.DataFrame, classes: list[str], recipe: Recipe, rare: set[str]) -> Pool:
+    """A clip per recording, or per stretch that its `cuts` leave."""
     primary = label_matrix(([name] for name in recordings["primary_label"]), classes)
-    targets = np.maximum(
-        primary, np.float32(recipe.secondary_target) * label_matrix(recordings["secondary_labels"], classes)
-    )
-    counts = recordings.groupby("primary_label")["path"].transform("size").to_numpy(float)
-    weights = np.ones(len(recordings))
+    secondary = np.where(np.isin(classes, list(rare)), 1, recipe.secondary_target).astype(np.float32)
+    targets = np.maximum(primary, secondary * label_matrix(recordings["secondary_labels"], classes))
+    chances = recordings.groupby("primary_label")["path"].transform("size").to_numpy(float) ** -recipe.balance
+    if (others := ~primary.any(axis=1)).any() and not others.all():  # a specialist learns to ignore them
+        chances[others] *= _OTHERS_SHARE / (1 - _OTHERS_SHARE) * chances[~others].sum() / chances[others].sum()
+    weights = np.ones(len(recordings)) * np.asarray(recordings.get("weight", 1.0))
     if recipe.distance_power:
-        weights = geography.distance_weights(recordings, recipe.place, recipe.distance_power)
-    return Pool([Clip(path) for path in recordings["path"]], targets, counts**-recipe.balance, weights)
+        weights *= geography.distance_weights(recordings, recipe.place, recipe.distance_power)
+    stretches = [free_stretches(cuts, math.inf) for cuts in recordings.get("cuts", [()] * len(recordings))]
+    counts = np.array([len(own) for own in stretches], int)
+    clips = [Clip(path, *stretch) for path, own in zip(recordings["path"], stretches) for stretch in own]
+    return Pool(clips, *(part.repeat(counts, axis=0) for part in (targets, chances / counts.clip(min=1), weights)))
 
 
-def _window_pool(windows: pd.DataFrame, targets: np.ndarray, recipe: Recipe) -> Pool:
+def _window_chances(windows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+    """Chances that make every class as likely as any other, and every site of a class. No call counts as one."""
+    present = pd.DataFrame(np.column_stack([labels, ~labels.any(axis=1)]))
+    by_site = present.groupby(windows["site"].to_numpy())
+    return (present / (by_site.transform("sum") * by_site.any().sum())).sum(axis=1).to_numpy(float)
+
+
+def _window_pool(windows: pd.DataFrame, targets: np.ndarray, recipe: Recipe, chances: np.ndarray) -> Pool:
     """A clip per window, with as many adjoining ones as the excerpt has room for, and their labels united."""
     paths, starts, ends = (windows[name].to_numpy() for name in ("path", "start", "end"))
     first = last = np.arange(len(windows))
@@ -149,7 +191,7 @@ def _window_pool(windows: pd.DataFrame, targets: np.ndarray, recipe: Recipe) -> 
         last = last + adjoins[last]
         united = np.maximum(united, targets[last])
     clips = [Clip(*clip) for clip in zip(paths, starts[first].tolist(), ends[last].tolist())]
-    return Pool(clips, united, np.ones(len(clips)), np.ones(len(clips)))
+    return Pool(clips, united, chances, np.ones(len(clips)))
 
 
 def _read_guides(path: StrPath | None, recordings: pd.DataFrame) -> dict[str, np.ndarray]:

@@ -8,6 +8,7 @@ from multiprocessing.synchronize import Semaphore
 from typing import NamedTuple, TypeVar
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import distributed
 from torch.multiprocessing import ProcessContext
@@ -32,11 +33,11 @@ class World(NamedTuple):
             distributed.broadcast_object_list(values, 0)
         return values[0]
 
-    def mean(self, value: torch.Tensor) -> float:
-        """The mean of a scalar over the processes."""
+    def mean(self, values: torch.Tensor) -> np.ndarray:
+        """The mean of `values` over the processes."""
         if self.size > 1:
-            distributed.all_reduce(value)
-        return value.item() / self.size
+            distributed.all_reduce(values)
+        return values.cpu().numpy().astype(float) / self.size
 
 
 def run_distributed(work: Callable[[World], Result], processes: int) -> Result:

@@ -9,16 +9,18 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from kitlib.backgrounds import BACKGROUND_S, coloured_noise, without_events
 from kitlib.base.errors import KitError, listing_causes
 from kitlib.files import audio
 from kitlib.recipes import Recipe
 from kitlib.training.augment import Batch
 from kitlib.training.clips import Clip, ClipReader
 from kitlib.training.dataset import Dataset
+from kitlib.training.noise import NOISE_SOURCES
 
-# The presence model may miss a call, and must not hide it.
+# A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
-_ATTEMPTS = 200
+_ATTEMPTS, _SYNTHETIC_BACKGROUNDS = 200, 200
 Part = TypeVar("Part")
 
 
@@ -27,6 +29,9 @@ class Loader:
         self.dataset, self.recipe, self.seed, self.reader = dataset, recipe, seed, reader
         self._pool_edges = np.cumsum(dataset.shares)
         self._clip_edges = [np.cumsum(pool.chances) for pool in dataset.pools]
+        self._noise_edges = np.cumsum(dataset.noise.shares(recipe))
+        self._no_labels = np.zeros(len(dataset.classes), np.float32)
+        self._backgrounds: dict[tuple[bool, int], np.ndarray] = {}
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """One process's part of the batch of a step."""
@@ -41,22 +46,29 @@ class Loader:
 
     def validation_batches(self, threads: int = 1) -> Iterator[Batch]:
         """The central excerpts of the held-out recordings, with nothing added."""
-        pool, size = self.dataset.validation, self.recipe.batch_size
+        pool, size, length_s = self.dataset.validation, self.recipe.batch_size, self.recipe.excerpt_s
 
         def read(first: int) -> list[tuple]:
-            rows = zip(pool.clips[first : first + size], pool.targets[first:])
-            excerpts = [(self.reader.excerpt(clip, self.recipe.excerpt_s, 0.5), target) for clip, target in rows]
-            return [(audio.downmix(wave), target, 1.0, np.zeros(0)) for wave, target in excerpts if wave is not None]
+            examples, nothing = [], np.zeros(0)
+            for clip, target in zip(pool.clips[first : first + size], pool.targets[first:]):
+                if (wave := self.reader.excerpt(clip, length_s, self.reader.start(clip, length_s, 0.5))) is not None:
+                    examples.append((audio.downmix(wave), target, 1.0, nothing, self._no_labels, nothing))
+            return examples
 
         return map(_collate, filter(None, _read_ahead(read, range(0, len(pool.clips), size), threads)))
 
-    def _example(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, float, np.ndarray]:
+    def _example(self, rng: np.random.Generator) -> tuple:
+        """The parts of a `Batch`."""
         source = _draw(self._pool_edges, rng)
-        pool, crops = self.dataset.pools[source], self.recipe.crops if source == 0 else 1
+        pool, is_focal = self.dataset.pools[source], source == 0
         for _ in range(_ATTEMPTS):
             row = _draw(self._clip_edges[source], rng)
-            if (wave := self._loudest_crop(pool.clips[row], crops, rng)) is not None:
-                return wave, pool.targets[row], pool.weights[row], self._noise(rng)
+            if crop := self._loudest_crop(pool.clips[row], is_focal, rng):
+                (start, wave), target, embedding = crop, pool.targets[row], np.zeros(0)
+                if teacher := self.dataset.teacher:
+                    embedding, soft_labels = teacher.about(pool.clips[row].path, start, start + self.recipe.excerpt_s)
+                    target = np.fmax(target, soft_labels) if is_focal else target
+                return self._downmix(wave, rng), target, pool.weights[row], *self._noise(is_focal, rng), embedding
         raise self._unreadable(pool.clips)
 
     def _unreadable(self, clips: list[Clip]) -> KitError:
@@ -64,32 +76,59 @@ class Loader:
         own = {clip.path: causes[clip.path] for clip in clips if clip.path in causes}
         return KitError(f"Hardly any of these files can be read: {listing_causes(own)}")
 
-    def _loudest_crop(self, clip: Clip, crops: int, rng: np.random.Generator) -> np.ndarray | None:
-        found = [self.reader.excerpt(clip, self.recipe.excerpt_s, self._position(clip, rng)) for _ in range(crops)]
-        readable = [crop for crop in found if crop is not None]
-        return (
-            self._downmix(max(readable, key=lambda crop: np.einsum("ij,ij->", crop, crop)), rng) if readable else None
-        )
+    def _loudest_crop(self, clip: Clip, is_focal: bool, rng: np.random.Generator) -> tuple[float, np.ndarray] | None:
+        """Its start in seconds, and its (samples, channels)."""
+        starts = [self._start(clip, is_focal, rng) for _ in range(self.recipe.crops if is_focal else 1)]
+        crops = [
+            (start, wave)
+            for start in starts
+            if (wave := self.reader.excerpt(clip, self.recipe.excerpt_s, start)) is not None
+        ]
+        return max(crops, key=lambda crop: len(crops) > 1 and np.einsum("ij,ij->", crop[1], crop[1]), default=None)
 
-    def _position(self, clip: Clip, rng: np.random.Generator) -> float:
-        """Uniform, or centred on a stretch that is drawn by its probability of a bird."""
-        guide = self.dataset.guides.get(clip.path)
+    def _start(self, clip: Clip, is_focal: bool, rng: np.random.Generator) -> float:
+        """Uniform, or centred on a stretch that is drawn by its probability of a bird, or by its salience."""
+        guide, length_s = self.dataset.guides.get(clip.path), self.recipe.excerpt_s
+        if guide is None and is_focal and self.recipe.salient:
+            guide = self.reader.salience(clip.path)
         if guide is None or rng.random() < UNGUIDED_SHARE:
-            return rng.random()
-        start, end, _ = guide[_draw(np.cumsum(guide[:, 2] + 1e-6), rng)]
-        slack = max(1e-9, self.reader.duration(clip.path) - self.recipe.excerpt_s)
-        return float(np.clip((rng.uniform(start, end) - self.recipe.excerpt_s / 2) / slack, 0, 1))
+            return self.reader.start(clip, length_s, rng.random())
+        inside = (guide[:, 1] > clip.start) & (guide[:, 0] < clip.end)
+        first, last, _ = guide[_draw(np.cumsum((guide[:, 2] + 1e-6) * inside), rng)]
+        return float(np.clip(rng.uniform(first, last) - length_s / 2, clip.start, self.reader.start(clip, length_s, 1)))
 
-    def _noise(self, rng: np.random.Generator) -> np.ndarray:
-        own, sites = self.dataset.noise, self.dataset.site_noise
-        clips = sites if sites and (not own or rng.random() < self.recipe.site_noise) else own
-        if not clips:
-            return np.zeros(0, np.float32)
+    def _noise(self, is_focal: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Samples, and their targets."""
+        noise, length_s = self.dataset.noise, self.recipe.excerpt_s
+        if not self._noise_edges[-1]:
+            return np.zeros(0), self._no_labels
+        # A soundscape's window has a background already.
+        if self.recipe.snr_db and rng.random() >= self.recipe.noise_mix / (1 if is_focal else 2):
+            return np.zeros(round(length_s * audio.RATE), np.float32), self._no_labels
+        source = NOISE_SOURCES[_draw(self._noise_edges, rng)]
+        if source in ("soundscapes", "synthetic"):
+            samples = self._background(source == "soundscapes", int(rng.integers(self.recipe.backgrounds)))
+            samples = audio.loop(np.roll(samples, rng.integers(len(samples))), round(length_s * audio.RATE))
+            return samples, np.where(noise.steady_classes & (source == "soundscapes"), np.nan, 0)
+        clips = noise.files if source == "files" else noise.no_call
         for _ in range(_ATTEMPTS):
-            noise = self.reader.excerpt(clips[rng.integers(len(clips))], self.recipe.excerpt_s, rng.random())
-            if noise is not None:
-                return self._downmix(noise, rng)
+            clip = clips[rng.integers(len(clips))]
+            if (
+                wave := self.reader.excerpt(clip, length_s, self.reader.start(clip, length_s, rng.random()))
+            ) is not None:
+                return self._downmix(wave, rng), self._no_labels
         raise self._unreadable(clips)
+
+    def _background(self, is_real: bool, number: int) -> np.ndarray:
+        """One of the recipe's `backgrounds`. Each is made when it is first drawn, and kept in memory."""
+        key = is_real, number if is_real else number % _SYNTHETIC_BACKGROUNDS
+        if key not in self._backgrounds:
+            rng, clips, wave = np.random.default_rng([self.seed, *key]), self.dataset.noise.soundscapes, None
+            if is_real:
+                clip = clips[number % len(clips)]
+                wave = self.reader.excerpt(clip, BACKGROUND_S, self.reader.start(clip, BACKGROUND_S, rng.random()))
+            self._backgrounds[key] = coloured_noise(rng) if wave is None else without_events(audio.downmix(wave), rng)
+        return self._backgrounds[key]
 
     def _downmix(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if samples.shape[1] != 2 or not self.recipe.random_downmix:
@@ -114,4 +153,5 @@ def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:
 
 
 def _collate(examples: list[tuple]) -> Batch:
-    return Batch(*(torch.from_numpy(np.array(part, np.float32)) for part in zip(*examples)))
+    parts = (torch.from_numpy(np.array(part, np.float32)) for part in zip(*examples))
+    return Batch(*(part.pin_memory() if torch.cuda.is_available() else part for part in parts))

@@ -15,7 +15,6 @@ from tqdm import tqdm
 
 from kitlib.base.errors import KitError, listing
 from kitlib.base.parallel import usable_cores
-from kitlib.competition.metrics import macro_auc
 from kitlib.models.fast_step import speed_up
 from kitlib.models.model import Model
 from kitlib.training.augment import Batch, augment
@@ -23,11 +22,24 @@ from kitlib.training.checkpoint import TrainingState, restore_checkpoint, save_c
 from kitlib.training.clock import Clock
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
-from kitlib.training.losses import Loss
+from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown
+from kitlib.training.student import Student
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
+Callback = Callable[[dict[str, float | None]], object]  # a row of the history
 CHECKPOINT_EVERY_S = 600
+GPU_STRETCH = 20  # steps that are queued on a GPU before the host waits for their losses
 _PRETRAINED = ("predictor.body.", "frontend.band_norm.")
+
+
+def half_precision(model: nn.Module, device: torch.device) -> torch.dtype | None:
+    """What the predictor is trained in: bf16 where that is faster, or else fp16 on a GPU."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    # On a CPU it pays only for wide, dense convolutions: ResNet-18's step takes 0.6 of the time, EfficientNet's 1.2.
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    is_dense = all(layer.groups == 1 for layer in layers) and any(layer.in_channels >= 128 for layer in layers)
+    return torch.bfloat16 if is_dense and torch.cpu._is_avx512_bf16_supported() else None
 
 
 class Trainer:
@@ -41,15 +53,22 @@ class Trainer:
         extra: Augmentation | None,
         checkpoint: Path,
         world: World,
+        callback: Callback | None = None,
     ) -> None:
-        self.loader, self.recipe, self.loss, self.extra = loader, loader.recipe, loss, extra
+        self.loader, self.recipe, self.extra, self.callback = loader, loader.recipe, extra, callback
         self.checkpoint, self.world, self.on_gpu = checkpoint, world, world.device.type == "cuda"
-        self.readers = usable_cores() if self.on_gpu else 1  # threads; on a CPU, the cores are for the model
-        self.model = model.to(world.device).train()
-        if not self.on_gpu:
+        self.loss = loss.to(world.device) if isinstance(loss, nn.Module) else loss
+        self.readers = max(1, usable_cores() // world.size) if self.on_gpu else 1  # a CPU's cores are for the model
+        self.precision, teacher = half_precision(model, world.device), loader.dataset.teacher
+        self.model = model
+        self.learner = (Student(model, len(teacher.mean_direction)) if teacher else model).to(world.device).train()
+        if self.on_gpu:
+            torch.backends.cudnn.benchmark = True  # every batch has the same shape
+        else:
             speed_up(model)
         self.check_wiring()
-        recipe, learnt = self.recipe, [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        recipe = self.recipe
+        learnt = [(name.removeprefix("model."), p) for name, p in self.learner.named_parameters() if p.requires_grad]
         groups = [
             {"params": params, "pretrained": pretrained, "weight_decay": recipe.weight_decay * decays}
             for pretrained in (True, False)
@@ -57,30 +76,36 @@ class Trainer:
             if (params := [p for n, p in learnt if n.startswith(_PRETRAINED) == pretrained and (p.ndim > 1) == decays])
         ]
         self.optimizer = torch.optim.Adam(groups, decoupled_weight_decay=recipe.optimizer == "adamw", fused=True)
-        self.scaler = torch.GradScaler(enabled=self.on_gpu)
+        self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
         # The average takes in the norms' statistics too, so they need no second pass.
-        self.average = ModelEmaV3(model, recipe.average_weights, use_warmup=True) if recipe.average_weights else None
-        self.stored = (nn.ModuleList([model, *filter(None, [self.average])]), self.optimizer, self.scaler)
+        self.average = ModelEmaV3(model) if recipe.average_weights else None
+        self.models = nn.ModuleList([self.learner, *filter(None, [self.average])])
+        self.stored = (self.models, self.optimizer, self.scaler)
         self.state = restore_checkpoint(checkpoint, *self.stored) if checkpoint.exists() else TrainingState()
-        self.synced = nn.parallel.DistributedDataParallel(model) if world.size > 1 else model
+        self.synced = nn.parallel.DistributedDataParallel(self.learner) if world.size > 1 else self.learner
 
     @property
     def result(self) -> Model:
         """The model to validate and export."""
         return self.average.module if self.average else self.model
 
-    def batch_loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        batch = batch.to(self.world.device)
-        waves, targets = augment(batch, self.recipe)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.world.device.type, self.precision, enabled=self.precision is not None)
+
+    def batch_loss(self, learner: nn.Module, batch: Batch) -> Tensor:
+        batch = augment(batch.to(self.world.device), self.recipe)
+        waves, targets = batch.waves, batch.targets
         if self.extra:
-            waves, targets = self.extra(waves, targets)
-        with torch.autocast(self.world.device.type, torch.float16, enabled=self.on_gpu):
-            logits = model(waves)
+            waves, known = self.extra(waves, targets.nan_to_num())
+            targets = known.masked_fill(targets.isnan() & (known == 0), torch.nan)
+        with self._autocast():
+            logits, distance = learner(waves, batch.embeddings) if self.loader.dataset.teacher else (learner(waves), 0)
         copies = len(logits) // len(waves)  # multi-sample dropout
-        return (self.loss(logits, targets.repeat(copies, 1)) * batch.weights.repeat(copies)).mean()
+        losses = ignoring_unknown(self.loss, logits, targets.repeat(copies, 1))
+        return (losses * batch.weights.repeat(copies)).mean() + distance
 
     def step(self, batch: Batch) -> Tensor:
-        """One update. Returns the loss."""
+        """One update. Returns the loss, without waiting for it."""
         recipe, state = self.recipe, self.state
         torch.manual_seed(np.random.SeedSequence([self.loader.seed, state.step, self.world.rank]).generate_state(1)[0])
         pretrained_rate = recipe.pretrained_rate * (state.step >= recipe.freeze_steps)
@@ -89,11 +114,18 @@ class Trainer:
         loss = self.batch_loss(self.synced, batch)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
-        self.scaler.step(self.optimizer)
+        if recipe.clip_gradients:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.learner.parameters(), recipe.clip_gradients)
+        self.scaler.step(self.optimizer)  # which skips a step that overflowed
         self.scaler.update()
         state.step += 1
+        state.done = max(state.done, state.step / recipe.steps) if recipe.steps else state.done
         if self.average:
-            self.average.update(self.model, state.step)
+            # As in Adam's bias correction: the steps so far are weighed by the decay, and the start counts for nothing.
+            decay = min(recipe.average_weights, 1 - 1e-9)
+            self.average.decay = 1 - (1 - decay) / (1 - decay**state.step)
+            self.average.update(self.model)
         return loss.detach()
 
     def fit(self, deadline: float) -> None:
@@ -102,13 +134,14 @@ class Trainer:
         validation_batches = len(self.loader.dataset.validation.clips) / recipe.batch_size * world_size
         clock = Clock(time.monotonic(), deadline, validation_batches)
         saved, left_before = clock.began, 1 - state.done
+        by_time = (not recipe.steps or (recipe.finish_in_time and recipe.schedule == "cosine")) and deadline < math.inf
         batches = self.loader.batches(state.step, self.readers, rank, world_size)
         bar = tqdm(total=1000, initial=int(1000 * state.done), disable=rank > 0, mininterval=5, smoothing=0,
                    bar_format="{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}")  # fmt: skip
         with contextlib.closing(batches), bar:
             while True:
                 now = time.monotonic()
-                if not recipe.steps and clock.steps > 1:
+                if by_time and clock.steps > 1:
                     state.done = max(state.done, 1 - left_before * clock.share_left())
                 can_validate, state.done = self.world.broadcast((clock.can_validate(), state.done))
                 if due := state.validation_is_due(recipe):
@@ -121,64 +154,64 @@ class Trainer:
                 if rank == 0 and (due or now - saved > CHECKPOINT_EVERY_S):
                     save_checkpoint(self.checkpoint, state, *self.stored)
                     saved = now
-                loss = self._timed_step(batches, clock)
+                loss = self._timed_steps(batches, clock)
                 bar.set_postfix_str(f"step {state.step}, loss {loss:.3f}", refresh=False)
                 bar.update(int(1000 * state.done) - bar.n)
-            if not recipe.steps and clock.steps > 1:
+            if by_time and clock.steps > 1:
                 state.done = 1.0  # its time is up, which is all that its schedule asks
             bar.update(int(1000 * state.done) - bar.n)
         if rank == 0:
             save_checkpoint(self.checkpoint, state, *self.stored)
 
-    def _timed_step(self, batches: Iterator[Batch], clock: Clock) -> float:
-        state, asked = self.state, time.monotonic()
-        batch = next(batches)
-        state.waited += time.monotonic() - asked
-        loss = self.world.mean(self.step(batch))
-        if not math.isfinite(loss):
-            raise KitError(f"The loss became {loss} at step {state.step}. Try a lower learning_rate.")
-        seconds = time.monotonic() - asked
-        clock.count_step(seconds)
-        state.seconds, state.loss_sum = state.seconds + seconds, state.loss_sum + loss
-        if self.recipe.steps:
-            state.done = state.step / self.recipe.steps
+    def _timed_steps(self, batches: Iterator[Batch], clock: Clock) -> float:
+        """One step, or under fp16 or on a GPU a stretch of them. Returns their mean loss."""
+        state, began, losses = self.state, time.monotonic(), list[Tensor]()
+        may_overflow = self.scaler.is_enabled()
+        statistics = [buffer.clone() for buffer in self.models.buffers()] if may_overflow else []
+        most = GPU_STRETCH if (self.on_gpu or may_overflow) and clock.steps > 1 else 1
+        while len(losses) < most and not (losses and state.validation_is_due(self.recipe)):
+            asked = time.monotonic()
+            batch = next(batches)
+            state.waited += time.monotonic() - asked
+            losses.append(self.step(batch))
+        values = self.world.mean(torch.stack(losses))
+        finite = values[np.isfinite(values)]
+        if len(finite) < len(values):
+            if not may_overflow or (len(values) == GPU_STRETCH and not len(finite)):
+                raise KitError(f"The loss became {values.sum()} by step {state.step}. Try a lower learning_rate.")
+            for buffer, before in zip(self.models.buffers(), statistics):  # the norms took in the overflow
+                buffer.copy_(before)
+        seconds, loss = time.monotonic() - began, float(finite.sum() / max(1, len(finite)))
+        clock.count_step(seconds / len(losses))
+        state.seconds, state.loss_sum = state.seconds + seconds, state.loss_sum + loss * len(losses)
         return loss
 
     def validate(self) -> None:
-        """Add a row to the history. Without held-out recordings the schedule watches the training loss."""
-        state = self.state
-        loss, auc = self.world.broadcast(self._held_out_scores() if self.world.rank == 0 else (None, None))
-        train_loss = self.world.broadcast(state.loss_sum / (state.step - state.validated_at))
-        state.loss_sum = 0.0
-        state.history.append(
-            {"step": state.step, "learning_rate": state.learning_rate(self.recipe), "train_loss": train_loss}
-            | {"validation_loss": loss, "validation_auc": auc}
-        )
-        state.watch(train_loss if loss is None else loss, self.recipe)
+        """Add a row to the history."""
+        scores = self._held_out_scores() if self.world.rank == 0 else (None, None)
+        self.state.record(self.recipe, *self.world.broadcast((self.state.mean_loss, *scores)))
+        if self.callback and self.world.rank == 0:
+            self.callback(dict(self.state.history[-1]))
 
     @torch.no_grad()
     def _held_out_scores(self) -> tuple[float | None, float | None]:
         model, outputs = self.result.eval(), []
         for batch in self.loader.validation_batches(self.readers):
             batch = batch.to(self.world.device)
-            with torch.autocast(self.world.device.type, torch.float16, enabled=self.on_gpu):
+            with self._autocast() if self.precision != torch.float16 else contextlib.nullcontext():
                 outputs.append((model(batch.waves), batch.targets))
         self.model.train()
-        if not outputs:
-            return None, None
-        logits, targets = map(torch.cat, zip(*outputs))
-        auc = macro_auc(targets.cpu().numpy() > 0, logits.cpu().numpy())
-        return self.loss(logits, targets).mean().item(), None if math.isnan(auc) else auc
+        return held_out_scores(self.loss, *map(torch.cat, zip(*outputs))) if outputs else (None, None)
 
     def check_wiring(self) -> None:
         """Before time is spent: the loss is finite, and every weight that inference uses gets a gradient."""
-        batch, model = Batch(*(part[:2] for part in self.loader.batch(0))), copy.deepcopy(self.model)
+        batch, model = Batch(*(part[:2] for part in self.loader.batch(0))), copy.deepcopy(self.learner)
         names, parameters = zip(*((name, p) for name, p in model.named_parameters() if p.requires_grad))
         used = set[int]()
         for module in model.modules():
             module.register_forward_hook(lambda module, *_: used.update(map(id, module.parameters(recurse=False))))
         with torch.no_grad():
-            model.eval()(batch.waves[:1].to(self.world.device))
+            (model.model if isinstance(model, Student) else model).eval()(batch.waves[:1].to(self.world.device))
         at_inference = [id(parameter) in used for parameter in parameters]
         loss = self.batch_loss(model.train(), batch)
         if not loss.isfinite():
@@ -191,4 +224,4 @@ class Trainer:
                 f"These weights are used at inference, but training gives them no gradient: {listing(dead)}."
             )
         for name, gradient in zip(names, gradients):
-            self.model.get_parameter(name).requires_grad_(gradient is not None)
+            self.learner.get_parameter(name).requires_grad_(gradient is not None)

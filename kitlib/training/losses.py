@@ -1,10 +1,13 @@
 """Losses: logits and targets (batch, classes) to one value per example."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from kitlib.competition.metrics import macro_auc
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -31,3 +34,14 @@ def softmax(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 LOSSES: dict[str, Loss] = {"bce": bce, "focal": focal, "softmax": softmax}
+
+
+def ignoring_unknown(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
+    """Any loss, where a NaN target teaches nothing: that class counts as rightly found absent."""
+    return loss(logits.masked_fill(targets.isnan(), -30), targets.nan_to_num())
+
+
+def held_out_scores(loss: Loss, logits: Tensor, targets: Tensor) -> tuple[float | None, float | None]:
+    """The mean loss and the macro AUC; None where there is nothing to judge."""
+    auc = macro_auc(targets.cpu().numpy() > 0, logits.cpu().numpy())
+    return loss(logits, targets).mean().item() if len(logits) else None, None if math.isnan(auc) else auc

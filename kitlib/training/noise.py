@@ -1,15 +1,68 @@
-"""Where background noise comes from: `noise_dir`, and windows that are labelled as having no call."""
+"""Where background noise comes from: `noise_dir`, windows labelled as having no call, and unlabelled soundscapes."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError
+from kitlib.competition.reader import Competition
 from kitlib.files import audio
 from kitlib.files.annotations import annotated_files, call_spans
 from kitlib.files.storage import StrPath
+from kitlib.recipes import Recipe
 from kitlib.training.clips import Clip
+
+NOISE_SOURCES = ("files", "no_call", "soundscapes", "synthetic")
+_STEADY_TAXA = ("Amphibia", "Insecta")
+
+
+@dataclass(frozen=True)
+class Noise:
+    """What a run may mix in."""
+
+    files: list[Clip]
+    no_call: list[Clip]
+    soundscapes: list[Clip]  # unlabelled: their events are taken out
+    steady_classes: np.ndarray  # (classes,), a mask of those that may stay in such a background
+
+    def shares(self, recipe: Recipe) -> np.ndarray:
+        """Of each of `NOISE_SOURCES`. All are 0 if no noise is mixed in."""
+        shares = np.array([bool(self.files), bool(self.no_call), 2 * bool(self.soundscapes), 0.0])
+        # Only made-up noise is sure to hold no frog, and so teaches what their absence sounds like.
+        if recipe.backgrounds and recipe.noise_mix and (not self.soundscapes or self.steady_classes.any()):
+            shares[3] = 0.5
+        if recipe.site_noise and (others := shares.sum() - shares[1]) and self.no_call:
+            shares *= (1 - recipe.site_noise) / others
+            shares[1] = recipe.site_noise
+        return shares
+
+
+def gather_noise(
+    competition: Competition,
+    recipe: Recipe,
+    held: np.ndarray,
+    held_ids: set[str],
+    classes: list[str],
+    noise_dir: StrPath | None,
+) -> Noise:
+    """The noise for a fold that holds out the mask `held` of the soundscapes, and the recordings `held_ids`."""
+    steady = competition.taxonomy["class_name"][classes].isin(_STEADY_TAXA).to_numpy()
+    if not recipe.noise_mix:
+        return Noise([], [], [], steady)
+    usable = competition.soundscapes[~held]
+    files = noise_clips(noise_dir, recipe.excerpt_s) if noise_dir else []
+    files += [Clip(str(path)) for path in competition.backgrounds]
+    no_call = no_call_clips(competition.windows.merge(usable[["file", "path"]], on="file"))
+    unlabelled = usable["path"][~usable["labelled"]].sample(frac=1, random_state=0)[: recipe.backgrounds]
+    return Noise(
+        [clip for clip in files if source_id(clip.path) not in held_ids],
+        no_call if recipe.site_noise or recipe.backgrounds else [],
+        [Clip(path) for path in unlabelled],
+        steady,
+    )
 
 
 def source_id(path: StrPath) -> str:

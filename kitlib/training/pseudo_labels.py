@@ -1,22 +1,26 @@
 """Pseudo-labels: what teachers find in the unlabelled soundscapes, as soft targets for a student."""
 
+import dataclasses
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import KitError, check_choice
-from kitlib.base.settings import Positive, checked
-from kitlib.competition.folds import unseen_groups
+from kitlib.base.errors import KitError
+from kitlib.base.settings import Count, Positive, checked
+from kitlib.competition.folds import Fold, unseen_groups
 from kitlib.competition.reader import Competition
-from kitlib.files.storage import StrPath, atomic_folder, read_document, write_manifest
-from kitlib.inference.blend import Blend, Member
-from kitlib.inference.bundle import Bundle, member_runs
-from kitlib.inference.postprocessing import PostProcessing
-from kitlib.inference.predict import predict
+from kitlib.files.storage import StrPath, atomic_folder, fingerprint, read_document, write_manifest
+from kitlib.inference.blend import Blend
+from kitlib.inference.embeddings import embedder
 from kitlib.inference.run import Run
+from kitlib.inference.stored import stored_timelines
+from kitlib.training.teacher import Teachers, teachers_by_fold
+
+_POWERS = (0.6, 1.5)  # what `power` may come to by default
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,16 +30,48 @@ class PseudoLabels:
     windows: pd.DataFrame  # `file`, `start`, `end`
     targets: np.ndarray  # (windows, classes), from 0 to 1
     classes: list[str]
-    taught: list[str]  # the classes that a teacher knows
+    taught: list[str]  # the classes that a teacher knows; the others are unknown, not absent
     teachers: list[str]
     seen: frozenset[str]  # the recordings that the teachers saw
+    source: str = ""  # a digest of the teachers' experiments and of the settings, whatever their folds
+    by_fold: dict[int, "PseudoLabels"] = field(default_factory=dict)  # from the teachers of that fold alone
 
-    def save(self, folder: StrPath) -> None:
+    def for_fold(self, fold: Fold) -> "PseudoLabels":
+        return self if isinstance(fold, str) else self.by_fold.get(fold, self)
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(
+            [
+                list(self.windows["file"]),
+                *(fingerprint(own.targets.astype(np.float16).tobytes()) for own in (self, *self.by_fold.values())),
+            ]
+        )
+
+    def save(self, folder: StrPath) -> Path:
+        """Store them in `folder`, or as a further round in `folder-2`, `folder-3`, ... if that holds others."""
+        folder = first = Path(folder).expanduser()
+        later = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
+        while (folder / "pseudo.json").exists():
+            if (
+                read_document(folder / "pseudo.json")["classes"] == self.classes
+                and self.load(folder, self.classes).digest == self.digest
+            ):
+                return folder
+            folder = next(later)
+        parts = {"": self} | {f"-{fold}": own for fold, own in self.by_fold.items()}
         with atomic_folder(folder, "pseudo") as scratch:
+            arrays: dict = {f"targets{suffix}": own.targets.astype(np.float16) for suffix, own in parts.items()}
             files, times = self.windows["file"].to_numpy(str), self.windows[["start", "end"]].to_numpy(float)
-            np.savez(scratch / "labels.npz", targets=self.targets.astype(np.float16), files=files, times=times)
-            names = {"classes": self.classes, "taught": self.taught, "teachers": self.teachers}
-            write_manifest(scratch, "pseudo", names | {"seen": sorted(self.seen)})
+            np.savez(scratch / "labels.npz", files=files, times=times, **arrays)
+            folds = {fold: own._story() for fold, own in self.by_fold.items()}
+            write_manifest(
+                scratch, "pseudo", self._story() | {"classes": self.classes, "source": self.source, "folds": folds}
+            )
+        return folder
+
+    def _story(self) -> dict:
+        return {"taught": self.taught, "teachers": self.teachers, "seen": sorted(self.seen)}
 
     @classmethod
     def load(cls, folder: StrPath, classes: Sequence[str]) -> "PseudoLabels":
@@ -44,15 +80,24 @@ class PseudoLabels:
         stored = read_document(Path(folder, "pseudo.json"))
         if stored["classes"] != list(classes):
             raise KitError(f"The pseudo-labels in {folder} were made for other classes.")
+        source = stored.get("source") or fingerprint(stored["teachers"])
         with np.load(Path(folder, "labels.npz")) as arrays:
             starts, ends = arrays["times"].T
             windows = pd.DataFrame({"file": arrays["files"].astype(object), "start": starts, "end": ends})
-            targets = arrays["targets"]
-        return cls(windows, targets, stored["classes"], stored["taught"], stored["teachers"], frozenset(stored["seen"]))
 
-    def unseen_sites(self, competition: Competition) -> list[str]:
-        """The labelled sites, or days of a site, that can still judge a student."""
-        return unseen_groups(competition.soundscapes, self.seen)
+            def part(story: dict, suffix: str) -> PseudoLabels:
+                return cls(
+                    windows,
+                    arrays[f"targets{suffix}"],
+                    stored["classes"],
+                    story["taught"],
+                    story["teachers"],
+                    frozenset(story["seen"]),
+                    source,
+                )
+
+            by_fold = {int(fold): part(story, f"-{fold}") for fold, story in stored.get("folds", {}).items()}
+            return dataclasses.replace(part(stored, ""), by_fold=by_fold)
 
     def mass(self, competition: Competition) -> pd.DataFrame:
         """The sum of the targets, by class (rows) and site (columns)."""
@@ -60,9 +105,13 @@ class PseudoLabels:
         return pd.DataFrame(self.targets.astype(float), columns=self.classes).groupby(sites.rename("site")).sum().T
 
 
-def sharpen(probabilities: np.ndarray, power: float, cap: float) -> np.ndarray:
-    """Raise to `power`, which quiets unsure classes, then scale down the windows whose labels sum to over `cap`."""
-    targets = probabilities**power
+def sharpen(probabilities: np.ndarray, power: float | None, cap: float) -> np.ndarray:
+    """Raise to `power`, then scale down the windows whose labels sum to over `cap`.
+
+    By default it is the power that takes the median window's top class to 0.5: a timid teacher is lifted.
+    """
+    typical = float(np.clip(np.median(probabilities.max(axis=1)), 1e-6, 0.99))
+    targets = probabilities.astype(np.float32) ** np.float32(power or np.clip(np.log(0.5) / np.log(typical), *_POWERS))
     return targets / np.maximum(1, targets.sum(axis=1, keepdims=True) / cap)
 
 
@@ -70,38 +119,68 @@ def pseudo_label(
     competition: Competition,
     runs: Sequence[Run],
     teachers: Sequence[str] | Blend,
-    power: float = 1.5,
+    power: float | None = None,
     cap: float = 1.0,
     most_files: int | None = None,
+    work_dir: StrPath | None = None,
 ) -> PseudoLabels:
-    """Label the unlabelled soundscapes with a blend, or with named runs whose logits are averaged.
+    """Label the unlabelled soundscapes with a blend, or with named runs or members whose logits are averaged.
 
-    `most_files` limits the work to a seeded sample of them.
+    Each of the teachers' folds gets labels of its own, so that a student on that fold can still be scored.
+    `most_files` limits the work to a seeded sample. With a `work_dir`, no file is scored twice, even after a kill.
     """
-    power, cap = checked("power", power, Positive), checked("cap", cap, Positive)
-    unlabelled = competition.soundscapes[~competition.soundscapes["labelled"]]
-    if unlabelled.empty:
-        raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")
-    unlabelled = unlabelled.sample(frac=1, random_state=0)[:most_files].sort_index()
-    blend = teachers if isinstance(teachers, Blend) else _equal_blend(competition, runs, teachers)
-    used = [run for member in member_runs(blend, runs) for run in member]
-    known = {name for run in used for name in run.spec.classes}
-    if blend.classes != competition.classes or not known & set(competition.classes):
-        raise KitError(f"The teachers were made for other classes than those of {competition.folder}.")
-    table = predict(Bundle.of_runs(blend, runs), unlabelled["path"])
-    windows = table[["file", "start", "end"]].assign(file=table["file"].map(unlabelled.set_index("path")["file"]))
-    return PseudoLabels(
-        windows,
-        sharpen(table[blend.classes].to_numpy(), power, cap),
-        blend.classes,
-        [name for name in blend.classes if name in known],
-        [run.name for run in used],
-        frozenset().union(*(run.seen for run in used)),
+    by_fold = teachers_by_fold(competition, runs, teachers)
+    for fold, own in by_fold.items():
+        sites = ", ".join(unseen_groups(competition.soundscapes, own.seen)) or "none"
+        print(
+            f"Fold {fold} is labelled by {', '.join(run.name for run in own.runs)}. "
+            f"Labelled sites that can still judge a student: {sites}"
+        )
+    return label_soundscapes(competition, by_fold, power, cap, most_files, work_dir)
+
+
+def label_soundscapes(
+    competition: Competition,
+    by_fold: dict[Fold, Teachers],
+    power: float | None,
+    cap: float,
+    most_files: int | None,
+    work_dir: StrPath | None,
+    embed: bool = False,
+) -> PseudoLabels:
+    """With `embed`, the same pass stores the first teacher's embeddings, for a student that will ask for them."""
+    power, cap = None if power is None else checked("power", power, Positive), checked("cap", cap, Positive)
+    unlabelled, window_s = competition.soundscapes[~competition.soundscapes["labelled"]], competition.edition.window_s
+    if most_files is not None:
+        unlabelled = unlabelled.sample(frac=1, random_state=0)[: checked("most_files", most_files, Count)].sort_index()
+    files, runs = (
+        dict(zip(unlabelled["path"], unlabelled["file"])),
+        list(dict.fromkeys(run for own in by_fold.values() for run in own.runs)),
     )
-
-
-def _equal_blend(competition: Competition, runs: Sequence[Run], names: Sequence[str]) -> Blend:
-    digests = {run.name: run.spec.sha256 for run in runs}
-    for name in names:
-        check_choice("teacher", name, digests)
-    return Blend.of(competition, [Member(name, {name: digests[name]}) for name in names], PostProcessing())
+    rows, values = list[tuple](), {fold: list[np.ndarray]() for fold in by_fold}
+    for path, timelines in stored_timelines(
+        dict.fromkeys(files, runs + ([embedder(runs[0])] if embed else [])), work_dir, window_s
+    ):
+        for fold, own in by_fold.items():
+            values[fold].append(own.probabilities(path, timelines).astype(np.float32))
+        starts = np.arange(len(values["all"][-1])) * float(window_s)
+        rows += [(files[path], start, min(start + window_s, timelines[runs[0]].duration_s)) for start in starts]
+    if not rows:
+        raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")
+    windows = pd.DataFrame(rows, columns=["file", "start", "end"])
+    source = fingerprint([sorted({run.info["family"] for run in runs}), power, cap, most_files])
+    labels = {
+        fold: PseudoLabels(
+            windows,
+            sharpen(np.concatenate(values.pop(fold)), power, cap).astype(np.float16),
+            competition.classes,
+            own.known_classes,
+            [run.name for run in own.runs],
+            own.seen,
+            source,
+        )
+        for fold, own in by_fold.items()
+    }
+    return dataclasses.replace(
+        labels["all"], by_fold={fold: own for fold, own in labels.items() if isinstance(fold, int)}
+    )

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -10,6 +11,7 @@ import kitlib
 from kitlib import KitError
 from kitlib.competition import folds, geography, metrics
 from kitlib.competition.editions import EDITIONS
+from kitlib.competition.split import with_folds
 from kitlib.workspace import open_workspace
 
 
@@ -121,14 +123,15 @@ def test_ten_folds_hold_out_about_a_tenth(real_data):
 
 
 def test_soundscapes_are_held_out_by_site_or_by_day(demo):
-    soundscapes = demo.soundscapes
-    masks = [folds.held_out_soundscapes(soundscapes, fold, 3) for fold in range(3)]
+    soundscapes = with_folds(demo, 3).soundscapes
+    masks = [folds.held_out(soundscapes["fold"], fold, repeat=True) for fold in range(3)]
     assert (sum(masks) == 1).all()
     assert all(soundscapes["site"][mask].nunique() == 1 and not soundscapes["labelled"][mask].all() for mask in masks)
-    assert not folds.held_out_soundscapes(soundscapes, "all", 3).any()
+    assert not folds.held_out(soundscapes["fold"], "all").any()
     two_sites = pd.DataFrame({"site": list("AAAB"), "day": list("1121"), "id": list("wxyz"), "labelled": True})
-    held = sorted(tuple(two_sites["id"][folds.held_out_soundscapes(two_sites, fold, 3)]) for fold in range(3))
-    assert held == [("w", "x"), ("y",), ("z",)]
+    two_sites = two_sites.assign(file=two_sites["id"], group=folds.soundscape_groups(two_sites))
+    split = with_folds(dataclasses.replace(demo, soundscapes=two_sites), 3).soundscapes
+    assert sorted(split.groupby("fold")["id"].agg(tuple)) == [("w", "x"), ("y",), ("z",)]
 
 
 def test_row_f1_and_pooled_f1_by_hand():

@@ -9,6 +9,7 @@ from simulated import simulated
 
 import kitlib
 from kitlib import KitError
+from kitlib.competition.folds import unseen_groups
 from kitlib.ensemble import compare
 from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import remove_at_random, search
@@ -29,6 +30,11 @@ BRIEF = kitlib.get_recipe("demo", steps=2, batch_size=4, validation_clips=4)
 
 def names(blend):
     return [member.name for member in blend.members]
+
+
+def for_people(oof, blend):
+    people = blend.for_people()
+    return people.probabilities([oof.scores(member, people.rule) for member in blend.members])
 
 
 def test_the_search_orders_by_worth_and_keeps_to_the_limit():
@@ -80,7 +86,7 @@ def test_without_a_submission_the_headline_is_what_predict_gives():
     for (timeline,) in oof.timelines[oof.members[0]][::3]:
         timeline.logits[:] += 4  # the floor would mend this, but `predict` has none
     blend = search(oof)
-    predicted = blend.probabilities([oof.scores(oof.members[0], blend.rule)])
+    predicted = for_people(oof, blend)
     assert blend.report["score"] == pytest.approx(score_by_halves(oof, predicted))
 
 
@@ -91,7 +97,7 @@ def test_the_search_leaves_softmax_runs_something_to_detect():
         timeline.logits[:] += rng.normal(8, 3, (12, 1)).repeat(2, axis=0)  # a rivalry of 1 would undo this best
         file[0] = dataclasses.replace(timeline, softmax=True)
     blend = search(oof)
-    assert blend.probabilities([oof.scores(oof.members[0], blend.rule)]).max() > 0.9
+    assert for_people(oof, blend).max() > 0.9
 
 
 def test_focal_recordings_judge_no_step_across_windows():
@@ -114,9 +120,11 @@ def test_a_softmax_run_keeps_its_rivalry_from_validation_to_the_bundle(demo, tmp
     blend = search(oof, rule=dataclasses.asdict(PostProcessing(rivalry=1)))
     pack(blend, [run], tmp_path / "bundle")
     predicted = kitlib.predict(tmp_path / "bundle", oof.files["path"])[demo.classes].to_numpy()
-    np.testing.assert_allclose(oof.answer(blend), predicted, rtol=1e-5)
-    odds = np.exp(oof.scores(oof.members[0], blend.rule.replace(rivalry=0)).windows)
-    np.testing.assert_allclose(predicted / (1 - predicted), odds / (1 + odds.sum(1, keepdims=True)), rtol=1e-4)
+    np.testing.assert_allclose(for_people(oof, blend), predicted, rtol=1e-5)
+    odds, answered = np.exp(oof.scores(oof.members[0], blend.rule.replace(rivalry=0)).windows), oof.answer(blend)
+    np.testing.assert_allclose(answered / (1 - answered), odds / (1 + odds.sum(1, keepdims=True)), rtol=1e-4)
+    alone = kitlib.predict(run.folder, oof.files["path"])[demo.classes]
+    np.testing.assert_allclose(alone, odds / (1 + odds.sum(1, keepdims=True)), rtol=1e-4)
     assert "all members, rivalry=0.0" in compare.step_table(oof).index
     assert not kitlib.train(demo, recipe, tmp_path / "own", loss=losses.focal).spec.softmax
 
@@ -155,7 +163,7 @@ def test_validation_prediction_and_submission_agree_and_networks_run_once(demo, 
         oof = predict_oof(demo, runs, trained)
     assert set(oof.files["site"]) == {"S02"} and blend.report["score"] > 0.9
     predicted = kitlib.predict(Bundle.of_runs(blend, runs), oof.files["path"])[demo.classes]
-    np.testing.assert_allclose(oof.answer(dataclasses.replace(blend, rule=unscaled)), predicted, rtol=1e-5)
+    np.testing.assert_allclose(for_people(oof, blend), predicted, rtol=1e-5)
 
     pack(blend, runs, tmp_path / "bundle")
     data = shutil.copytree(demo.folder, tmp_path / "data", ignore=shutil.ignore_patterns("*.ogg"))
@@ -175,14 +183,14 @@ def test_folds_are_one_member_and_a_refit_inherits_without_a_score(demo, tmp_pat
     assert (final.rule, final.stages) == (folds.rule, folds.stages)
     assert compare.run_table(demo, [zero, refit], tmp_path)["AUC"].isna().tolist() == [False, True]
     assert str(search(predict_oof(demo, [refit], tmp_path))).startswith("No out-of-fold score")
-    apart = predict_oof(demo, [zero, one], tmp_path, by_member=False)
+    apart = predict_oof(demo, [zero, one], tmp_path, members=["f0", "f1"])
     assert "Only 0 soundscapes are new to all members" in str(search(apart))
 
 
 def test_without_labelled_soundscapes_held_out_recordists_judge(demo, trained, tmp_path):
     runs = find_runs(trained)
     oof = predict_oof(dataclasses.replace(demo, windows=demo.windows[:0]), runs, tmp_path)
-    assert oof.kind == "focal recordings" and not set(oof.files["id"]) & runs[0].seen
+    assert oof.kind.startswith("focal recordings mixed") and not set(oof.files["id"]) & runs[0].seen
     assert search(oof).report["score"] > 0.9
     with pytest.raises(KitError, match="other classes"):
         predict_oof(dataclasses.replace(demo, classes=["x"]), runs, tmp_path)
@@ -217,7 +225,8 @@ def test_power_and_cap():
 def test_a_student_inherits_what_its_teachers_saw(demo, trained, tmp_path):
     labels = pseudo_label(demo, find_runs(trained), Blend.load(trained / "blend.json"))
     labels.save(tmp_path / "labels")
-    assert len(labels.windows) == 36 and labels.mass(demo).shape == (8, 3) and labels.unseen_sites(demo) == ["S02"]
+    assert len(labels.windows) == 36 and labels.mass(demo).shape == (8, 3)
+    assert unseen_groups(demo.soundscapes, labels.seen) == ["S02"]
     np.testing.assert_allclose(PseudoLabels.load(tmp_path / "labels", demo.classes).targets, labels.targets, atol=1e-3)
     recipe = BRIEF.replace(pseudo_share=0.5)
     same, other = (
@@ -227,8 +236,8 @@ def test_a_student_inherits_what_its_teachers_saw(demo, trained, tmp_path):
     assert list(unlabelled["site"][unlabelled["id"].isin(same.seen)]) == ["S01", "S03"]
     assert set(predict_oof(demo, [same], tmp_path).files["site"]) == {"S02"}
     assert predict_oof(demo, [other], tmp_path).files.empty and other.history["validation_auc"].isna().all()
-    mixed = predict_oof(demo, [same, other], tmp_path, by_member=False)
-    assert len(mixed.files) == 3 and "s1 is left out" in mixed.notes[0]
+    mixed = predict_oof(demo, [same, other], tmp_path, members=["s0", "s1"])
+    assert len(mixed.files) == 3 and "known to be new to s1" in mixed.notes[0]
     with pytest.raises(KitError, match="Did you mean 'first'"):
         pseudo_label(demo, find_runs(trained), ["frist"])
 
@@ -253,12 +262,9 @@ def test_an_outside_onnx_model_teaches_and_joins_a_blend(demo, trained, tmp_path
         ToneDetector(), (torch.zeros(1, 144_000),), model, dynamo=False, output_names=["embedding", "scores"]
     )
     (tmp_path / "map.csv").write_text("Class;Index\nwhithr;2\nlowowl;1\nunknown;0\n")
-    arguments, options = (
-        (model, tmp_path / "map.csv", demo),
-        {"rate": 48000, "window_s": 3, "probabilities": True},
-    )
+    arguments, options = (model, demo), {"class_map": tmp_path / "map.csv", "rate": 48000, "window_s": 3}
     with pytest.raises(KitError, match="Known: embedding, scores"):
-        import_onnx(*arguments, tmp_path / "runs/tones", **options)
+        import_onnx(*arguments, tmp_path / "runs/tones", **options, output="x")
     with pytest.raises(KitError, match="does not take 240000 samples"):
         import_onnx(*arguments, tmp_path / "runs/tones", **options | {"window_s": 5}, output="scores")
     with pytest.raises(KitError, match="`seen` names no recording"):
@@ -274,7 +280,7 @@ def test_an_outside_onnx_model_teaches_and_joins_a_blend(demo, trained, tmp_path
 
     runs = [run, Run.open(shutil.copytree(trained / "runs/first", tmp_path / "runs/first"))]
     table = compare.run_table(demo, runs, tmp_path)
-    assert table.loc["tones", "AUC Aves"] > 0.55 and table.loc["tones", "AUC Insecta"] == 0.5
+    assert table.loc["tones", "AUC Aves"] > 0.55 and np.isnan(table.loc["tones", "AUC Insecta"])
     blend = search(predict_oof(demo, runs, tmp_path))
     both = predict_oof(demo, runs, tmp_path).members
     stages = [blend.stages[0], blend.stages[0]._replace(weights=[1, 1])]
@@ -294,7 +300,7 @@ def test_files_of_one_name_and_size_keep_their_own_timelines(demo, trained, tmp_
     for path, source in zip(paths, demo.soundscapes["path"]):
         path.parent.mkdir(parents=True)
         soundfile.write(path, soundfile.read(source)[0][:320_000], 32_000)
-    stored = stored_timelines({str(path): [run] for path in paths}, tmp_path / "cache", 2.5, central=False)
+    stored = stored_timelines({str(path): [run] for path in paths}, tmp_path / "cache", 5)
     assert not np.allclose(*(by_run[run].logits for by_run in dict(stored).values()))
 
 

@@ -105,7 +105,7 @@ def test_without_labelled_soundscapes_focal_recordings_are_reviewed(demo, runs, 
 def test_without_held_out_files_nothing_is_scored(demo, runs, work, capsys):
     seen = demo.recordings[demo.recordings["id"].isin(runs[0].seen)]
     result = review(dataclasses.replace(demo, windows=demo.windows[:0], recordings=seen), runs, work, work / "none")
-    assert "No labelled file is new" in str(result) and result.class_table().empty
+    assert "No labelled file is known to be new" in str(result) and result.class_table().empty
     assert not class_scores(result).axes[0].axison
     for cases in (result.false_alarms(), result.misses(), result.disagreements()):
         show_cases(result, cases)
@@ -124,6 +124,6 @@ def test_a_refit_that_came_after_the_search_changes_nothing(demo, runs, work, tr
     refits = [Run(run.folder, copy.deepcopy(run.info) | {"fold": "all"}) for run in runs]
     for number, refit in enumerate(refits):
         refit.info["network"]["sha256"] = str(number) * 64
-    with mock.patch("kitlib.ensemble.oof.cpu_seconds", return_value=1.0):
+    with mock.patch("kitlib.ensemble.members.cpu_seconds", return_value=1.0):
         before, after = (review(demo, some, work, trained / "blend.json") for some in (runs, runs + refits))
     np.testing.assert_array_equal(after.blended, before.blended)

@@ -37,7 +37,7 @@ def data(demo, tmp_path):
 def bundle(trained, tmp_path_factory):
     """Blended by logits, so that the submission holds `predict`'s probabilities."""
     folder, blend = tmp_path_factory.mktemp("bundle"), Blend.load(trained / "blend.json")
-    pack(dataclasses.replace(blend, rule=PostProcessing(smoothing=0.2)), find_runs(trained), folder)
+    pack(dataclasses.replace(blend, rule=PostProcessing(smoothing=0.2), calibration=[1, 0]), find_runs(trained), folder)
     return folder
 
 
@@ -164,7 +164,7 @@ class SimulatedWorkers:
     ("seconds", "members", "complete"),
     [
         (lambda now: 3.3, 8, True),
-        (lambda now: 6.6, 4, True),  # half speed: five would fit, but for the time that it takes to be sure
+        (lambda now: 6.6, 5, True),  # half speed
         (lambda now: 33, 1, True),  # a tenth
         (lambda now: 3.3 if now < 2000 else 33, 1, True),  # slows down on the way
         (lambda now: 4.7 if now < 70 or 2000 < now < 2120 else 3.6, 8, True),  # two slow spells, at 80% of the limit

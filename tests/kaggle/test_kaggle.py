@@ -103,11 +103,9 @@ def test_attached_results_are_found_and_never_guessed(mount, tmp_path):
 def test_training_stops_before_the_session_ends(tmp_path, monkeypatch):
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KITLIB_SESSION_START", str(time.time() - 10 * 3600))
-    assert [workspace.training_minutes(minutes, False) for minutes in (None, 5000)] == [None, 5000]
+    assert workspace.minutes_left() == float("inf")
     touch(tmp_path, "input/kitlib-library/kitlib.whl")
-    limits = [workspace.training_minutes(minutes, False) for minutes in (None, 5000, 20)]
-    assert limits == pytest.approx([90, 90, 20], abs=1)
-    assert workspace.training_minutes(None, sized_by_time=True) is None  # its own default, not the whole session
+    assert workspace.minutes_left() == pytest.approx(90, abs=1)
 
 
 def test_every_notebook_can_find_the_library():

@@ -15,7 +15,7 @@ from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip, ClipReader
 from kitlib.training.dataset import Dataset, Pool, build_dataset
 from kitlib.training.loader import Loader
-from kitlib.training.noise import noise_clips
+from kitlib.training.noise import Noise, noise_clips
 
 RATE = 32000
 
@@ -29,8 +29,8 @@ def write(path, samples):
 def examples_of(path, guide=None, **overrides):
     pool = Pool([Clip(path)], np.ones((1, 1)), np.ones(1), np.ones(1))
     guides = {} if guide is None else {path: np.array(guide)}
-    dataset = Dataset(["a"], [pool], [1.0], pool, [], [], guides, frozenset())
-    recipe = kitlib.get_recipe("vanilla", **{"excerpt_s": 1, "batch_size": 100} | overrides)
+    dataset = Dataset(["a"], [pool], [1.0], pool, Noise([], [], [], np.zeros(1, bool)), guides, frozenset())
+    recipe = kitlib.get_recipe("vanilla", **{"excerpt_s": 1, "batch_size": 100, "noise_mix": 0} | overrides)
     return Loader(dataset, recipe, 0, ClipReader([path]))
 
 
@@ -74,25 +74,38 @@ def test_stereo_is_downmixed_at_random_in_training_only(tmp_path):
     assert (examples_of(path, random_downmix=False).batch(0).waves == 0.5).all()
 
 
+def augmented(waves, targets, noise=None, **overrides):
+    nothing = torch.zeros(len(waves), 0)
+    batch = augment.Batch(
+        waves, targets, torch.ones(len(waves)), nothing if noise is None else noise, 0 * targets, nothing
+    )
+    return augment.augment(batch, kitlib.get_recipe(overrides.pop("recipe", "vanilla"), **overrides))[:2]
+
+
 def test_noise_mixing_and_its_variants():
     torch.manual_seed(0)
-    waves, noise, targets = (
-        torch.tensor([[1.0, 0]]).repeat(2000, 1),
-        torch.tensor([[0, 4.0]]).repeat(2000, 1),
-        torch.ones(2000, 1),
-    )
-    mixed, kept = augment.add_noise(waves, targets, noise, 1.0, 0, False)
+    parts = torch.tensor([[1.0, 0]]).repeat(2000, 1), torch.ones(2000, 1), torch.tensor([[0, 4.0]]).repeat(2000, 1)
+    mixed, kept = augmented(*parts)
     torch.testing.assert_close(mixed[:, 0] + mixed[:, 1] / 4, torch.ones(2000))
     assert mixed[:, 0].std() == pytest.approx(12**-0.5, abs=0.02) and kept.all()
-    mixed, kept = augment.add_noise(waves, targets, noise, 1.0, 0.1, False)
+    mixed, kept = augmented(*parts, noise_only=0.1)
     assert torch.equal(kept[:, 0] == 0, mixed[:, 0] == 0) and kept.mean() == pytest.approx(0.9, abs=0.03)
-    peaks = augment.add_noise(waves, targets, noise, 1.0, 1, True)[0][:, 1]
+    peaks = augmented(*parts, noise_only=1, noise_rescale=True)[0][:, 1]
     assert peaks.max() < 1 and peaks.mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_backgrounds_are_mixed_by_signal_to_noise_ratio():
+    torch.manual_seed(0)
+    parts = torch.tensor([[1.0, 0]]).repeat(2000, 1), torch.ones(2000, 1), torch.tensor([[0, 4.0]]).repeat(2000, 1)
+    mixed, _ = augmented(*parts, snr_db=[-15, 5])
+    ratios = 20 * (mixed[:, 0] / mixed[:, 1]).log10()
+    assert ratios.quantile(torch.tensor([0, 0.25, 1])).tolist() == pytest.approx([-15, -10, 5], abs=0.5)
+    torch.testing.assert_close(mixed.norm(dim=1), torch.ones(2000))
 
 
 def test_mixup_unites_the_labels_of_what_it_adds():
     torch.manual_seed(0)
-    waves, targets = augment.mixup(torch.eye(200), torch.eye(200), 0.5)
+    waves, targets = augmented(torch.eye(200), torch.eye(200), mixup=0.5)
     assert torch.equal(waves > 0, targets == 1) and (targets.sum(1) == 2).float().mean() == pytest.approx(0.5, abs=0.1)
     levels = augment.equal_level(torch.tensor([[3.0, -3], [0.01, 0.01], [0, 0]])).abs()[:, 0]
     assert levels.tolist() == pytest.approx([augment.LEVEL, augment.LEVEL, 0])
@@ -114,7 +127,7 @@ def test_calls_are_cut_out_of_annotated_noise(tmp_path):
 
 def test_site_noise_is_only_labelled_silence_outside_the_fold(demo):
     competition = dataclasses.replace(demo, windows=demo.windows[::2])
-    clips = build_dataset(competition, kitlib.get_recipe("demo"), 0).site_noise
+    clips = build_dataset(competition, kitlib.get_recipe("demo"), 0).noise.no_call
     silent = competition.windows[
         (competition.windows["labels"].map(len) == 0) & ~competition.windows["file"].str.contains("S02")
     ]
@@ -141,7 +154,7 @@ def test_one_inherited_recording_takes_its_recordist_out_of_validation(demo):
 
     before = validated()
     own = before[before["author"] == before["author"].mode()[0]]
-    after = validated(ancestor_saw=frozenset(own["id"][:1]))
+    after = validated(inherited=frozenset(own["id"][:1]))
     assert len(own) > 1 and set(after["id"]) == set(before["id"]) - set(own["id"])
 
 
@@ -197,6 +210,5 @@ def test_the_plateau_schedule_steps_down_to_a_millionth():
 
 
 def test_a_front_end_that_hears_gain_trains_at_the_recordings_level():
-    batch = augment.Batch(torch.tensor([[0.5, -0.5], [0.01, 0.01]]), torch.eye(2), torch.ones(2), torch.zeros(2, 0))
-    waves, _ = augment.augment(batch, kitlib.get_recipe("cpu", median="off", mixup=0))
-    torch.testing.assert_close(waves, batch.waves)
+    waves = torch.tensor([[0.5, -0.5], [0.01, 0.01]])
+    torch.testing.assert_close(augmented(waves, torch.eye(2), recipe="cpu", median="off", mixup=0)[0], waves)

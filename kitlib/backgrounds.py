@@ -1,0 +1,35 @@
+"""Backgrounds to mix calls into: a soundscape with its events taken out, or made-up noise. All at 32 kHz."""
+
+import numpy as np
+from scipy import fft, ndimage, signal
+
+from kitlib.files.audio import RATE
+
+BACKGROUND_S = 5
+SNR_DB = (-15.0, 5.0)  # of a focal recording over its background, as RMS: about what passive recorders get
+_N_FFT, _HOP = 1024, 256
+_EVENT_POWER = 3.2  # over 5 x 5 bins, relative to the median; plain noise has 1.44
+
+
+def without_events(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """What is steady in `samples`: wherever the sound rises above its frequency's median, noise takes its place."""
+    framing = {"nperseg": _N_FFT, "noverlap": _N_FFT - _HOP}
+    spectrum = signal.stft(samples, **framing)[2]
+    magnitudes = np.abs(spectrum)
+    median = np.median(magnitudes, axis=1, keepdims=True)
+    events = ndimage.maximum_filter(
+        ndimage.uniform_filter((magnitudes / (median + 1e-12)).clip(max=100) ** 2, 5) > _EVENT_POWER, 5
+    )
+    # Frames of unrelated phases partly cancel, so the noise is louder than the median.
+    levels = 1.2 * np.broadcast_to(median, events.shape)[events]
+    spectrum[events] = levels * rng.standard_normal(2 * len(levels), np.float32).view(np.complex64)
+    return signal.istft(spectrum, **framing)[1][: len(samples)].astype(np.float32)
+
+
+def coloured_noise(rng: np.random.Generator) -> np.ndarray:
+    """`BACKGROUND_S` of noise that falls by 0 to 6 dB an octave, with random bumps."""
+    length = BACKGROUND_S * RATE
+    octaves = np.log2(fft.rfftfreq(length, 1 / RATE).clip(min=60) / 60)
+    decibels = np.interp(octaves, np.arange(0, 8.5, 0.5), rng.normal(0, 4, 17)) - rng.uniform(0, 6) * octaves
+    noise = fft.irfft(fft.rfft(rng.standard_normal(length, np.float32)) * 10 ** (decibels / 20))
+    return (noise * (0.02 / noise.std())).astype(np.float32)

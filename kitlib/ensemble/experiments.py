@@ -1,0 +1,86 @@
+"""experiments.csv: a row per run and per bundle. The user's columns, and rows, are never changed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from kitlib.files.storage import StrPath, lock
+from kitlib.files.tables import read_table, write_table
+from kitlib.inference.bundle import Bundle
+from kitlib.inference.run import Run
+from kitlib.recipes import RECIPES, Recipe
+
+_COLUMNS = [
+    "name",
+    "leaderboard",
+    "note",
+    "local_score",
+    "scored_on",
+    "focal_auc",
+    "member",
+    "fold",
+    "seed",
+    "state",
+    "steps",
+    "parent",
+    "teacher",
+    "changes",
+    "id",
+]
+
+
+def log_experiments(
+    work_dir: StrPath, runs: Sequence[Run] = (), scores: pd.DataFrame | None = None, bundle: Bundle | None = None
+) -> pd.DataFrame:
+    """Add or update the rows of `runs`, with their `scores` from `run_table`, and of a `bundle`. Returns the table."""
+    path = Path(work_dir, "experiments.csv").expanduser()
+    rows = [_run_row(run, scores) for run in runs] + ([_bundle_row(bundle)] if bundle else [])
+    with lock(path):
+        table = read_table(path, ["name", "id"], keep_case=True) if path.exists() else pd.DataFrame(columns=_COLUMNS)
+        separator = table.attrs.get("separator", ",")
+        table = table.rename(columns=lambda name: own if (own := name.lower().replace(" ", "_")) in _COLUMNS else name)
+        columns, stored = list(dict.fromkeys([*table.columns, *_COLUMNS])), table.to_dict("records")
+        by_id = {row["id"]: row for row in stored}
+        for row in rows:
+            if row["id"] not in by_id:
+                stored.append(by_id.setdefault(row["id"], {}))
+            by_id[row["id"]].update({name: _cell(value) for name, value in row.items() if not pd.isna(value)})
+        table = pd.DataFrame(stored, columns=columns).fillna("")
+        write_table(table, path, separator)
+    return table
+
+
+def _cell(value: object) -> str:
+    return f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:
+    info, scored = run.info, dict(scores.loc[run.name]) if scores is not None else {}
+    return {name: info.get(name) for name in ("member", "fold", "seed", "state", "steps", "parent")} | {
+        "name": run.name,
+        "id": f"{run.name}@{info['identity'][:8]}",  # a name that is used again gets a row of its own
+        "teacher": ", ".join(info.get("teachers", [])),
+        "changes": _changes(info["recipe"]) if info["recipe"] else "outside model",
+        "focal_auc": info["history"][-1]["validation_auc"] if info["history"] else None,
+        "local_score": scored.get("AUC"),
+        "scored_on": scored.get("scored on"),
+    }
+
+
+def _changes(settings: dict[str, Any]) -> str:
+    """The nearest named recipe, and what differs from it."""
+    own = Recipe().to_json() | settings
+    ways = (
+        [name, *(f"{key}={own[key]}" for key, value in recipe.to_json().items() if own[key] != value)]
+        for name, recipe in RECIPES.items()
+    )
+    return ", ".join(sorted(ways, key=len)[0])
+
+
+def _bundle_row(bundle: Bundle) -> dict[str, Any]:
+    blend, name = bundle.blend, f"bundle-{bundle.name}"
+    weights = (f"{member.name}: {weight:g}" for member, weight in zip(blend.members, blend.stages[-1].weights))
+    scores = {"local_score": blend.report.get("score"), "scored_on": blend.report.get("scored_on")}
+    return {"name": name, "id": name, "member": ", ".join(weights)} | scores

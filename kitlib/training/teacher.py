@@ -1,0 +1,126 @@
+"""Teachers: the runs that a student of some fold may learn from, and what they make of its recordings."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kitlib.base.errors import KitError, check_choice
+from kitlib.competition.folds import Fold
+from kitlib.competition.reader import Competition
+from kitlib.files.storage import StrPath
+from kitlib.inference.blend import Blend, Member
+from kitlib.inference.embeddings import embedder, window_embeddings
+from kitlib.inference.postprocessing import PostProcessing, Stage
+from kitlib.inference.run import Run, runs_by_digest
+from kitlib.inference.stored import stored_timelines
+from kitlib.inference.timeline import Timeline
+
+
+class Teachers(NamedTuple):
+    """A blend `for_people`, with the runs of each member."""
+
+    blend: Blend
+    members: list[list[Run]]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for member in self.members for run in member]
+
+    @property
+    def seen(self) -> frozenset[str]:
+        return frozenset().union(*(run.seen for run in self.runs))
+
+    @property
+    def known_classes(self) -> list[str]:
+        known = {name for run in self.runs for name in run.spec.known_classes}
+        return [name for name in self.blend.classes if name in known]
+
+    def probabilities(self, path: str, timelines: dict[Run, Timeline]) -> np.ndarray:
+        """(windows, classes); 0 for a class that none of them knows."""
+        scores = self.blend.scores([[timelines[run] for run in member] for member in self.members], path)
+        return self.blend.probabilities(scores) * np.isin(self.blend.classes, self.known_classes)
+
+
+def teachers_by_fold(
+    competition: Competition, runs: Sequence[Run], chosen: Sequence[str] | Blend
+) -> dict[Fold, Teachers]:
+    """For "all", the named runs or members, or what the blend ships. For each of their folds, only its runs.
+
+    An outside model belongs to every fold.
+    """
+    blend = (chosen if isinstance(chosen, Blend) else _equal_blend(competition, runs, chosen)).for_people()
+    everyone = Teachers(blend, [runs_by_digest(member.runs, runs) for member in blend.members])
+    if blend.classes != competition.classes or not everyone.known_classes:
+        raise KitError(f"The teachers were made for other classes than those of {competition.folder}.")
+    candidates = [
+        [run for run in runs if run in own or member.scored_by.get(run.name) == run.digest]
+        for member, own in zip(blend.members, everyone.members)
+    ]
+    found: dict[Fold, Teachers] = {"all": everyone}
+    for fold in sorted({run.info["fold"] for own in candidates for run in own} - {"all", None}):
+        own = [[run for run in member if run.info["fold"] in (fold, None)] for member in candidates]
+        members, weights = zip(*(pair for pair, some in zip(zip(blend.members, blend.stages[-1].weights), own) if some))
+        stages = [Stage(list(weights[: count + 1])) for count in range(len(weights))]
+        found[fold] = Teachers(
+            dataclasses.replace(blend, members=list(members), stages=stages), list(filter(None, own))
+        )
+    return found
+
+
+def _equal_blend(competition: Competition, runs: Sequence[Run], names: Sequence[str]) -> Blend:
+    members = []
+    for name in map(str, [names] if isinstance(names, str) else names):
+        check_choice(
+            "teacher", name, {*(run.name for run in runs), *filter(None, (run.info.get("member") for run in runs))}
+        )
+        own = [run for run in runs if run.name == name] or [run for run in runs if run.info.get("member") == name]
+        members.append(Member(name, {run.name: run.digest for run in own}))
+    return Blend.of(competition, members, PostProcessing())
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """By path: `embeddings` (windows, dimensions) and `soft_labels` (windows, the student's classes), as float16."""
+
+    window_s: float
+    embeddings: dict[str, np.ndarray]
+    soft_labels: dict[str, np.ndarray]
+
+    @classmethod
+    def consult(
+        cls, teachers: Teachers, paths: Iterable[str], classes: list[str], work_dir: StrPath | None
+    ) -> "Teacher":
+        """The embeddings are those of the first run."""
+        window_s, reader = teachers.blend.edition.window_s, embedder(teachers.runs[0])
+        columns, teacher = [teachers.blend.classes.index(name) for name in classes], cls(window_s, {}, {})
+        for path, timelines in stored_timelines(dict.fromkeys(paths, [*teachers.runs, reader]), work_dir, window_s):
+            teacher.embeddings[path] = window_embeddings(timelines[reader], window_s)
+            teacher.soft_labels[path] = teachers.probabilities(path, timelines)[:, columns].astype(np.float16)
+        if not teacher.embeddings:
+            raise KitError("The teacher could read none of the recordings.")
+        return teacher
+
+    @cached_property
+    def mean_direction(self) -> np.ndarray:
+        """What all embeddings share says nothing of a recording, and would be most of what a student learns."""
+        return np.mean([_unit(own).mean(axis=0) for own in self.embeddings.values()], axis=0)
+
+    def about(self, path: str, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
+        """The embedding, of length 1, and the soft labels of an excerpt: its windows' by how much it has of each."""
+        if path not in self.embeddings:
+            return 0 * self.mean_direction, np.zeros(1)
+        starts = np.arange(len(self.embeddings[path])) * self.window_s
+        overlaps = (np.minimum(starts + self.window_s, end_s) - np.maximum(starts, start_s)).clip(min=0)
+        rows, shares = np.flatnonzero(overlaps), overlaps[overlaps > 0] / max(1e-9, overlaps.sum())
+        return _unit(shares @ (_unit(self.embeddings[path][rows]) - self.mean_direction)), shares @ self.soft_labels[
+            path
+        ][rows]
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    vectors = vectors.astype(np.float32)
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=1e-9)
