@@ -12,13 +12,16 @@ from kitlib.presence.study import CARD, CARD_CHECK, ITERATES, Study
 
 
 def presence_iterate(study: Study, iterate: str) -> Figure:
-    """The ROC curves of the scores made so far (their first split), and the features' importances."""
+    """The ROC curves of the scores made so far (their first split), and the importances of the 24 features."""
     figure, (left, right) = canvas(1, 2, (12, 5.5))
     for label, curve in study.curves[iterate].items():
         left.plot(*curve, "--" if label.startswith((CARD, CARD_CHECK, "training")) else "-", label=text(label))
     left.plot([0, 1], [0, 1], color="0.85", zorder=0)
     left.set(xlabel="False positive rate", ylabel="True positive rate", title=f"The {iterate} iterate")
     left.legend(fontsize=8, loc="lower right")
+    if study.settings.embeddings:  # their dimensions mean nothing to a reader
+        right.remove()
+        return figure
     right.barh(study.settings.features.columns, study.final[ITERATES.index(iterate)].classifier.feature_importances_)
     right.set(xlabel="Share of the mean gain per split", title="Feature importances", ylim=(23.6, -0.6))
     return figure

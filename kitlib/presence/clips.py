@@ -1,6 +1,5 @@
 """From files to a table of clips and their features: cutting, noisy copies, threads and the cache."""
 
-import dataclasses
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -14,8 +13,10 @@ from kitlib.base.parallel import for_each_file
 from kitlib.files import audio
 from kitlib.files.cache import Cache
 from kitlib.files.storage import StrPath, file_version
+from kitlib.presence.embeddings import EmbeddingFeatures
 from kitlib.presence.features import ClipFeatures
 
+Features = ClipFeatures | EmbeddingFeatures
 CLIP_S, SHORTEST_TAIL_S = 5, 2
 _COLUMNS = ["start", "end", "duration", "copy"]
 
@@ -35,7 +36,7 @@ def noisy_copy(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 class Extractor:
     """Files of up to `whole_s` seconds are one clip, longer ones are cut. Each clip gets `copies` noisy copies."""
 
-    features: ClipFeatures = ClipFeatures()
+    features: Features = ClipFeatures()
     whole_s: float = 0
     copies: int = 0
     seed: int = 0
@@ -53,10 +54,11 @@ class Extractor:
         A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
         cache, columns = Cache(work_dir, "presence"), _COLUMNS + self.features.columns
+        settings = [self.features.to_json(), self.whole_s, self.copies, self.seed]
 
         def rows(path: str) -> np.ndarray:
             wanted = starts[path] if starts else None
-            key = [file_version(path), wanted, dataclasses.astuple(self)]
+            key = [file_version(path), wanted, settings]
             return cache.get(key, lambda: {"rows": self._file(path, wanted)})["rows"]
 
         found = dict(for_each_file(rows, dict.fromkeys(map(str, paths)), "Features", failures))

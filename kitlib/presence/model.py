@@ -1,14 +1,16 @@
-"""The trained presence model: XGBoost's trees, and the features that they expect."""
+"""The trained presence model: its iterates, and the features that they expect."""
 
-import dataclasses
+import json
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xgboost
+from scipy.special import expit
 
 from kitlib.base.errors import KitError, check_choice, listing_causes
 from kitlib.files.audio import find_audio
@@ -23,15 +25,31 @@ from kitlib.files.storage import (
     write_manifest,
 )
 from kitlib.files.tables import write_table
-from kitlib.presence.clips import Extractor
+from kitlib.inference.network import Network, NetworkSpec
+from kitlib.presence.clips import Extractor, Features
+from kitlib.presence.embeddings import EmbeddingFeatures
 from kitlib.presence.features import ClipFeatures
 
 WHOLE_FILE_S = 15
+_NETWORK = "embeddings.onnx"
 
 
 class Classifier(NamedTuple):
-    booster: xgboost.Booster
+    """XGBoost's trees, or a logistic regression's weights, the last of which is its bias."""
+
+    parameters: xgboost.Booster | list[float]
     trained_on: tuple[str, ...]  # the names of sets and competitions
+
+    @classmethod
+    def of(cls, fitted: Any, trained_on: tuple[str, ...]) -> "Classifier":
+        trees = isinstance(fitted, xgboost.XGBModel)
+        return cls(fitted.get_booster() if trees else np.append(fitted.coef_, fitted.intercept_).tolist(), trained_on)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        """(clips, features) to (clips,) probabilities."""
+        if isinstance(self.parameters, list):
+            return expit(x @ self.parameters[:-1] + self.parameters[-1])
+        return self.parameters.inplace_predict(x).astype(float).ravel()
 
 
 @dataclass(frozen=True)
@@ -40,7 +58,7 @@ class PresenceModel:
 
     iterates: dict[str, Classifier]
     keep: str
-    features: ClipFeatures
+    features: Features
 
     def __post_init__(self) -> None:
         check_choice("iterate", self.keep, self.iterates)
@@ -64,21 +82,24 @@ class PresenceModel:
 
     def predict_clips(self, clips: pd.DataFrame) -> np.ndarray:
         """One probability per row of an `Extractor`'s table."""
-        booster = self.iterates[self.keep].booster
-        return booster.inplace_predict(clips[self.features.columns].to_numpy()).astype(float).ravel()
+        return self.iterates[self.keep](clips[self.features.columns].to_numpy())
 
     def save(self, folder: StrPath, tables: Mapping[str, pd.DataFrame] | None = None) -> None:
         """Replace `folder` with all iterates, and with each of `tables` as `<name>.csv`."""
         with atomic_folder(folder, "presence") as scratch:
             entries = {}
-            for name, (booster, trained_on) in self.iterates.items():
+            for name, (parameters, trained_on) in self.iterates.items():
                 path = scratch / _file_name(name, self.keep)
-                path.write_bytes(booster.save_raw("json"))
+                path.write_bytes(
+                    json.dumps(parameters).encode() if isinstance(parameters, list) else parameters.save_raw("json")
+                )
                 entries[name] = {"trained_on": trained_on, "sha256": file_digest(path)}
             for name, table in (tables or {}).items():
                 write_table(table, scratch / f"{name}.csv")
+            if isinstance(self.features, EmbeddingFeatures):  # so that the model outlives the run
+                shutil.copyfile(self.features.network.path, scratch / _NETWORK)
             about = {"features": self.features.columns, "keep": self.keep, **entries.pop(self.keep), "others": entries}
-            write_manifest(scratch, "presence", dataclasses.asdict(self.features) | about)
+            write_manifest(scratch, "presence", self.features.to_json() | about)
 
     @classmethod
     def load(cls, folder: StrPath, keep: str = "") -> "PresenceModel":
@@ -92,12 +113,19 @@ class PresenceModel:
                 path = folder / _file_name(name, kept)
                 if file_digest(path) != entry["sha256"]:
                     raise KitError(f"{path.name} is not the file that was saved")
-                booster = xgboost.Booster(model_file=bytearray(path.read_bytes()))
-                iterates[name] = Classifier(booster, tuple(entry["trained_on"]))
-            features = ClipFeatures(about["rate"], tuple(about["percentiles"]))
+                content = bytearray(path.read_bytes())
+                parameters = json.loads(content) if "network" in about else xgboost.Booster(model_file=content)
+                iterates[name] = Classifier(parameters, tuple(entry["trained_on"]))
+            features = _read_features(folder, about)
         except (OSError, KeyError, TypeError, ValueError) as error:
             raise KitError(f"The presence model in {folder} is damaged: {error}") from error
         return cls(iterates, keep or kept, features)
+
+
+def _read_features(folder: Path, about: dict[str, Any]) -> Features:
+    if "network" in about:
+        return EmbeddingFeatures(Network(folder / _NETWORK, NetworkSpec.from_json(about["network"])))
+    return ClipFeatures(about["rate"], tuple(about["percentiles"]))
 
 
 def _file_name(iterate: str, kept: str) -> str:

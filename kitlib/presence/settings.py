@@ -1,7 +1,7 @@
 """The settings of the three iterates. The defaults are the model card's, but for the cap."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Literal
 
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier
@@ -9,6 +9,9 @@ from xgboost import XGBClassifier
 
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Checked, Count, Positive, Share
+from kitlib.inference.embeddings import embedder
+from kitlib.inference.run import Run
+from kitlib.presence.embeddings import EmbeddingFeatures
 from kitlib.presence.features import ClipFeatures
 
 LEARNERS = {
@@ -18,6 +21,16 @@ LEARNERS = {
 }
 Learner = Literal["random_forest", "gradient_boosting", "xgboost"]
 Seconds = Annotated[float, 0, 600]
+_FOR_THE_24 = (
+    "grid_trees",
+    "grid_depths",
+    "first_learners",
+    "second_learners",
+    "trees",
+    "depths",
+    "rate",
+    "percentiles",
+)
 
 
 @dataclass(frozen=True)
@@ -40,13 +53,19 @@ class Settings(Checked):
     seed: Annotated[int, 0, 2**31] = 0
     rate: Count = ClipFeatures.rate
     percentiles: tuple[Positive, ...] = ClipFeatures.percentiles
+    embeddings: str = ""  # a run's folder: logistic regression on its embeddings replaces trees on the 24 features
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.grid_trees and self.grid_depths and self.first_learners and self.second_learners):
             raise KitError("The lists of a grid's trees, depths and learners must not be empty.")
         ClipFeatures(self.rate, self.percentiles)  # checks them
+        for name in _FOR_THE_24:
+            if self.embeddings and getattr(self, name) != getattr(Settings, name):
+                raise KitError(f"{name} is for the trees on the 24 features, and would do nothing with embeddings.")
 
-    @property
-    def features(self) -> ClipFeatures:
+    @cached_property
+    def features(self) -> ClipFeatures | EmbeddingFeatures:
+        if self.embeddings:
+            return EmbeddingFeatures(embedder(Run.open(self.embeddings)).network())
         return ClipFeatures(self.rate, self.percentiles)

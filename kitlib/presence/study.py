@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from sklearn import metrics
+from sklearn.linear_model import LogisticRegression
 
 from kitlib.base.errors import KitError, check_choice, listing, listing_causes
 from kitlib.base.parallel import in_threads
@@ -89,6 +90,8 @@ class Study:
     def _fit(self, rows: np.ndarray, trees: int, depth: int, learner: str = "xgboost") -> Fit:
         if len(set(self.y[rows])) < 2:
             raise KitError("A split left only one class to train on. Each class needs clips in several groups.")
+        if self.settings.embeddings:  # on a thousand dimensions, trees are far slower and no better
+            return Fit(LogisticRegression(max_iter=1000).fit(self.x[rows], self.y[rows]), rows)
         classifier = LEARNERS[learner](n_estimators=trees, max_depth=depth, random_state=self.settings.seed)
         return Fit(classifier.fit(self.x[rows], self.y[rows]), rows)
 
@@ -181,6 +184,8 @@ class Study:
     def grid(self, iterate: str) -> pd.DataFrame:
         """Every learner and size for the first or second iterate, on held-out groups. It chooses nothing."""
         check_choice("iterate with a grid", iterate, ITERATES[:2])
+        if self.settings.embeddings:
+            raise KitError("The grid compares trees on the 24 features. A model of embeddings has none.")
         stage, settings = ITERATES.index(iterate), self.settings
         splits = self._by_group[: settings.repeats[stage]]
 
@@ -229,14 +234,15 @@ class Study:
         return self._report("third", trials)
 
     def ranking(self) -> pd.Series:
-        """Each iterate's mean test AUROC over the rows of `scores` whose labels came with the sets, the best first."""
-        means = {
-            name: pd.Series(
-                [self._score(pairs)["test_auroc"] for pairs in self._on_given_labels(stage).values()]
-            ).mean()
-            for stage, name in enumerate(ITERATES)
-        }
-        return pd.Series(means, name="mean AUROC on given labels").sort_values(ascending=False, kind="stable")
+        """Each iterate's mean AUROC on given labels, the best first.
+
+        The model labels recordings of other origin, so sets that were left out judge it, unless there is only one.
+        """
+        protocol, means = LEFT_OUT if self._by_set else HEADLINE, {}
+        for stage, name in enumerate(ITERATES):
+            trials = [pair for key, pairs in self._on_given_labels(stage).items() if protocol in key for pair in pairs]
+            means[name] = self._score(trials)["test_auroc"]
+        return pd.Series(means, name=f"AUROC, {protocol}").sort_values(ascending=False, kind="stable")
 
     def model(self, keep: str = "best") -> PresenceModel:
         """The iterates on everything, and the third without each competition, as `without-<its folder>`.
@@ -246,7 +252,7 @@ class Study:
         fits = dict(zip(ITERATES, self.final))
         fits |= {f"without-{name}": third for name, (*_, third) in self._by_competition.items()}
         iterates = {
-            name: Classifier(classifier.get_booster(), tuple(self.clips["dataset"][rows].unique()))
+            name: Classifier.of(classifier, tuple(self.clips["dataset"][rows].unique()))
             for name, (classifier, rows) in fits.items()
         }
         return PresenceModel(iterates, self.ranking().index[0] if keep == "best" else keep, self.settings.features)

@@ -1,24 +1,38 @@
-"""The presence features against a per-clip librosa loop: python tests/benchmarks/presence.py [FOLDER_OF_AUDIO]
+"""The presence model's speed, and its AUROC on recorders that it never saw.
 
-Both sides compute the same 24 features of the same clips, in one process with the same cores, without a cache.
-With no folder, the audio is generated: 100 WAV files of 10 s at 44.1 kHz, the form of freefield1010.
+python tests/benchmarks/presence.py [FOLDER_OF_AUDIO]
+    The features against a per-clip librosa loop. Both sides compute the same 24 features of the same clips, in one
+    process with the same cores, without a cache. With no folder, the audio is generated: 100 WAV files of 10 s at
+    44.1 kHz, the form of freefield1010.
+
+python tests/benchmarks/presence.py --sets SET... --competition FOLDER --truth CSV --work FOLDER [--embeddings RUN]
+    Trains on the labelled sets and the competition's focal recordings, and scores that competition's test
+    soundscapes, each of which is one clip. The truth has `row_id` (`<file>_5`) and `hasbird`.
 """
 
-import sys
+import argparse
+import dataclasses
 import tempfile
 from pathlib import Path
 
 import librosa
 import numpy as np
+import pandas as pd
 import soundfile
 from joblib import Parallel, delayed
+from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
 from timing import medians
 
+import kitlib
 from kitlib.base.parallel import usable_cores
 from kitlib.files import audio
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import ClipFeatures
+from kitlib.presence.model import WHOLE_FILE_S
+from kitlib.presence.settings import Settings
+from kitlib.presence.sources import read_labelled
+from kitlib.presence.study import Study, gather_clips
 
 FEATURES, ROUNDS, MOST_FILES = ClipFeatures(), 5, 100
 RATE, SIZE = FEATURES.rate, 5 * FEATURES.rate
@@ -58,7 +72,7 @@ def compare(title, contenders):
         print(f"  {name:32}{median:7.3f} s  {median / seconds['kitlib']:5.2f} times kitlib's")
 
 
-def main(folder):
+def speed(folder):
     paths = audio.find_audio(folder)[:MOST_FILES]
     clips = [clip for path in paths for clip in librosa_clips(path)]
     ours, theirs = Extractor()(paths)[FEATURES.columns].to_numpy(), np.array([librosa_features(clip) for clip in clips])
@@ -78,10 +92,37 @@ def main(folder):
         compare("From decoded clips, on one core", decoded)
 
 
+def unseen_recorders(sets, competition, truth, work, settings):
+    competition = kitlib.read_competition(competition)
+    study = Study(gather_clips(read_labelled(sets), [competition], settings, work), settings)
+    model, table = study.model(), study.ranking().to_frame()
+    paths = audio.find_audio(competition.folder / competition.edition.test_dir)
+    clips = Extractor(model.features, WHOLE_FILE_S)(paths, work)
+    hasbird = pd.read_csv(truth, index_col="row_id")["hasbird"][[f"{Path(path).stem}_5" for path in clips["path"]]]
+    for name in table.index:
+        probabilities = dataclasses.replace(model, keep=name).predict_clips(clips)
+        table.loc[name, "AUROC on unseen recorders"] = roc_auc_score(hasbird, probabilities)
+        table.loc[name, "bird-free clips above 0.5"] = np.mean(probabilities[hasbird == 0] > 0.5)
+    print(f"{len(hasbird)} clips, {hasbird.sum()} with a bird. The kept iterate is {model.keep}.")
+    print(table.round(3).to_string())
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        if len(sys.argv) < 2:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("audio", nargs="?")
+    parser.add_argument("--sets", nargs="+")
+    for option in ("--competition", "--truth", "--work", "--embeddings"):
+        parser.add_argument(option, default="")
+    parser.add_argument("--max-clips", default=Settings.max_clips)
+    given = parser.parse_args()
+    if given.sets:
+        settings = Settings(embeddings=given.embeddings, max_clips=given.max_clips)
+        unseen_recorders(given.sets, given.competition, given.truth, given.work, settings)
+    elif given.audio:
+        speed(given.audio)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
             rng = np.random.default_rng(0)
             for number in range(MOST_FILES):
                 soundfile.write(Path(scratch, f"{number}.wav"), rng.normal(0, 0.05, 441_000), 44_100)
-        main(sys.argv[1] if len(sys.argv) > 1 else scratch)
+            speed(scratch)

@@ -14,6 +14,7 @@ from helpers import run_notebook
 import kitlib
 from kitlib import KitError, PresenceModel
 from kitlib.files import audio
+from kitlib.presence.clips import Extractor
 from kitlib.presence.labels import COLUMNS, propose_bird_free, strong_labels
 from kitlib.presence.settings import Settings
 from kitlib.presence.sources import make_synthetic_sets, open_sources, read_labelled, weak_labels
@@ -75,6 +76,7 @@ def test_bad_sets_are_explained(tmp_path, rows, message):
         ({"percentiles": [5, 25, 50, 75, 90, 100]}, "within 0 to 100"),
         ({"thresholds": [75, 90]}, "from 0 to 1"),
         ({"first_learners": ["xgbost"]}, "Did you mean 'xgboost'"),
+        ({"embeddings": "runs/a", "depths": [3, 3, 3]}, "depths .* would do nothing with embeddings"),
     ],
 )
 def test_bad_settings_are_explained(overrides, message):
@@ -161,9 +163,10 @@ def made_up(rng, dataset, labels, signal, given=True):
 
 
 @pytest.mark.parametrize("weak_labels_help", [False, True])
-def test_the_iterate_that_is_best_on_given_labels_predicts_and_all_are_saved(tmp_path, weak_labels_help):
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_the_iterate_that_is_best_on_given_labels_predicts_and_all_are_saved(tmp_path, names, weak_labels_help):
     rng, few, many = np.random.default_rng(0), np.arange(80) % 2, np.arange(2000) % 2
-    sets = [made_up(rng, name, few, 1.5 * few) for name in "ab"]
+    sets = [made_up(rng, name, few, 1.5 * few) for name in names]
     weak = made_up(rng, "c", many, 1.5 * (many if weak_labels_help else 1 - many), given=False)
     study = Study(pd.concat([*sets, weak], ignore_index=True), SETTINGS.replace(short_s=[15, 15], depths=[5, 2, 2]))
     study.model().save(tmp_path)
@@ -267,9 +270,41 @@ def test_notebook(demo, tmp_path):
     assert len(pd.read_csv(folder / "grid_first.csv")) == 6
     assert set(pd.read_csv(folder / "scores.csv")["iterate"]) == {"first", "second", "third"}
     assert PresenceModel.load(folder).predict(birds["path"][:3]).shape == (3,)
-    given = pd.read_csv(folder / "scores.csv").query("protocol in [@HEADLINE, @LEFT_OUT]")
+    given = pd.read_csv(folder / "scores.csv").query("protocol == @LEFT_OUT")
     model, means = PresenceModel.load(folder), given.groupby("iterate")["test_auroc"].mean()
-    assert model.keep == means.idxmax() and set(model.iterates) == set(means.index)
+    assert means[model.keep] == means.max() and set(model.iterates) == set(means.index)
+
+
+def test_a_model_of_embeddings_outlives_its_run(trained, sets, tmp_path):
+    run = shutil.copytree(trained / "runs" / "first", tmp_path / "first")
+    settings = Settings(embeddings=str(run), copies=0, repeats=[2, 2, 2])
+    study = Study(gather_clips(read_labelled([sets]), [], settings), settings)
+    paths = study.clips["path"][:4]
+    embedded = kitlib.embed(run, paths).iloc[:, 3:].to_numpy()
+    np.testing.assert_allclose(study.x[:4], embedded / np.linalg.norm(embedded, axis=1, keepdims=True), atol=1e-3)
+    assert study.scores("first").set_index("protocol").loc[LEFT_OUT, "test_auroc"].min() > 0.8
+    with pytest.raises(KitError, match="embeddings has none"):
+        study.grid("first")
+    study.model("first").save(tmp_path / "presence")
+    shutil.rmtree(run)
+    expected = study.final[0].classifier.predict_proba(study.x[:4])[:, 1]
+    np.testing.assert_allclose(PresenceModel.load(tmp_path / "presence").predict(paths), expected, atol=1e-5)
+
+
+def test_each_run_has_its_own_cached_embeddings(trained, sets, tmp_path):
+    first, second = (
+        Extractor(Settings(embeddings=str(trained / "runs" / name)).features)([sets / "001.flac"], tmp_path)
+        for name in ("first", "second")
+    )
+    assert not first.equals(second)
+
+
+def test_notebook_with_embeddings(demo, trained, tmp_path):
+    shutil.copytree(trained / "runs" / "first", tmp_path / "work" / "runs" / "first")
+    overrides = {"repeats": [1, 1, 1], "copies": 0, "max_clips": 60}
+    run_notebook("notebooks/02_presence.ipynb", tmp_path, data_dir=demo.folder, embeddings="first", overrides=overrides)
+    assert PresenceModel.load(tmp_path / "work" / "presence").features.columns[0] == "embedding_0"
+    assert pd.read_csv(tmp_path / "work" / "presence" / "strong_labels.csv")["probability"].mean() > 0.5
 
 
 def test_first_iterate_across_days_of_a_real_garden(real_data):
