@@ -29,7 +29,7 @@ _FILE_COLUMNS = ("begin_path", "begin_file", "filepath", "file", "filename", "in
 _LABEL_COLUMNS = re.compile(r"species(_code)?|(scientific|common)_name|class|(primary_)?labels?|annotation|tags")
 # These are read even where no recording has their name, since their rows name recordings.
 _OF_MANY_FILES = re.compile(r"(.*\.selections|birdnet_(selectiontable|combinedtable|kaleidoscope)|detections)\.\w+")
-_AUDACITY_ROW = re.compile(r"\s*[\d.,]+ *\t *[\d.,]+\s")
+_AUDACITY_ROW = re.compile(r'[\s"]*\d[\d.,eE+-]*[ "]*\t[ "]*\d[\d.,eE+-]*[\s"]')
 # A cell that could be a time. UTF-16 hides its cells between zeros.
 _TIME_CELL = re.compile(r"(^|[,;\t|])[ \"]*\d[\d.:]*[ \"]*($|[,;\t|])|\0", re.MULTILINE)
 
@@ -96,14 +96,13 @@ def read_calls(path: Path) -> pd.DataFrame | None:
     `start` and `end` in seconds, equal for a point; `names`, a tuple of the cells that may name the species; and the
     `file` that the row names, if any.
     """
-    # Raven writes the system's encoding. A stray letter in a remark must not stop the work.
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         head = file.read(1 << 16)
     if _AUDACITY_ROW.match(head + "\n"):
         return _calls(_read_audacity(path), "start", "end")
     for columns in _TIME_COLUMNS:
         with contextlib.suppress(MissingColumn):
-            return _calls(read_table(path, columns, errors="replace"), columns[0], columns[-1])
+            return _calls(read_table(path, columns, free_text=True), columns[0], columns[-1])
     if "PPS_NUMBER" in head or not _TIME_CELL.search(head):
         return None
     raise KitError(
@@ -116,7 +115,9 @@ def _read_audacity(path: Path) -> pd.DataFrame:
     """It has no header and no quoting. A line that starts with a backslash gives the frequencies of the one above."""
     lines = enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1)
     rows = {number: f"{line}\t\t".split("\t")[:3] for number, line in lines if line.strip()[:1] not in ("", "\\")}
-    table = pd.DataFrame(list(rows.values()), list(rows), ["start", "end", "label"], object).map(str.strip)
+    table = pd.DataFrame(list(rows.values()), list(rows), ["start", "end", "label"], object).map(
+        lambda cell: cell.strip().strip('"')
+    )
     table["label"] = table["label"].str.replace(r" \([01]\.\d+\)$", "", regex=True)  # the kit's probability
     table.attrs = {"path": str(path), "separator": "\t"}
     return table

@@ -23,23 +23,29 @@ class MissingColumn(KitError):
     """A table has no header with the columns that were asked for."""
 
 
-def read_table(path: StrPath, required: Sequence[str], keep_case: bool = False, errors: str = "strict") -> pd.DataFrame:
+def read_table(
+    path: StrPath, required: Sequence[str], keep_case: bool = False, free_text: bool = False
+) -> pd.DataFrame:
     """Read a delimited UTF-8 table with every cell as text, as typed but for surrounding space.
 
     The header is the first line that has the `required` columns, under any separator and in any letter case.
     Column names come back in lower case with underscores; with `keep_case` only the required ones do.
-    The index holds line numbers, and `attrs["path"]` the file, for error messages. `errors` is as for `open`.
+    The index holds line numbers, and `attrs["path"]` the file, for error messages.
+    With `free_text`, the remarks that Raven writes stop nothing: in the system's encoding, and with bare quotes.
     """
     path = Path(path)
     try:
         if path.stat().st_size > MAX_BYTES:
             raise KitError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a table.")
-        with path.open(encoding="utf-8-sig", errors=errors, newline="") as file:
+        with path.open(encoding="utf-8-sig", errors="replace" if free_text else "strict", newline="") as file:
             skipped, separator, typed = _find_header(path, file, required)
-            reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+            bare = '"' if free_text and separator == "\t" else ""
+            reader = csv.reader(
+                file, delimiter=separator, quotechar=None if bare else '"', skipinitialspace=True, strict=True
+            )
             rows = {}
             for row in reader:
-                cells, line = [cell.strip() for cell in row], skipped + reader.line_num
+                cells, line = [cell.strip().strip(bare) for cell in row], skipped + reader.line_num
                 if any(cells[len(typed) :]):
                     raise KitError(
                         f"{path}, line {line}: more cells than the header has. Quote cells with {separator!r}."

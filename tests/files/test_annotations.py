@@ -17,6 +17,7 @@ FORMS = {
     "a.BirdNET.results.kaleidoscope.csv": "INDIR,IN FILE,OFFSET,DURATION,common_name\n.,a.wav,1.5,2.5,Möwe\n",
     "a.BirdNET.results.txt": "1.5\t4.0\tMöwe\t0.9000\n",
     "a.txt": AUDACITY,
+    "a.tsv": '"1.5e0"\t"4"\t"Möwe"\n',
     "A.labels.TXT": "\ufeff1,500000\t4,000000\tMöwe\r\n\\\t900,0\t9000,0\r\n",
     "a.wav.labels.txt": "1.5\t4.0\tMöwe (0.93)\n",
     "BirdNET_CombinedTable.csv": "Start (s),End (s),Common name,File\n1.5,4,Möwe,D:\\x\\a.wav\n0,3,Jay,D:\\x\\z.wav\n",
@@ -46,6 +47,11 @@ def test_each_programs_table_is_found_and_read(tmp_path, name):
 def test_a_remark_in_another_encoding_and_a_name_in_another_unicode_form(tmp_path):
     files = {"Mo\u0308we.wav": "", "M\u00f6we.selections.txt": RAVEN.encode("cp1252")}
     assert spans(tmp_path, files) == {"Mo\u0308we.wav": [(1.5, 4)]}
+
+
+def test_raven_knows_no_quoting(tmp_path):
+    table = RAVEN + '2\tWaveform 1\t5\t6\t"chip" call\n3\tWaveform 1\t7\t8\t"kee\n4\tWaveform 1\t9\t10\t\n'
+    assert spans(tmp_path, {"a.wav": "", "a.selections.txt": table}) == {"a.wav": [(1.5, 4), (5, 6), (7, 8), (9, 10)]}
 
 
 def test_a_point_has_a_margin(tmp_path):

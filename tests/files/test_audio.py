@@ -2,6 +2,8 @@
 
 import io
 import os
+import select
+import socket
 import struct
 import subprocess
 import sys
@@ -300,6 +302,16 @@ def test_a_competitions_files_are_read_without_ffmpeg(save):
     paths = [save(encode(noise(1), container), container) for container in ("OGG", "WAV")]
     code = "import sys; from kitlib.files import audio; [*map(audio.load, sys.argv[1:])]; sys.exit('av' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, *paths], check=True)
+
+
+def test_a_playlist_leads_to_no_address(save):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"http://127.0.0.1:{server.getsockname()[1]}/a.mp3"
+        with pytest.raises(AudioError, match="not readable"):
+            audio.load(
+                save(f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{address}\n#EXT-X-ENDLIST\n".encode(), "a.m3u8")
+            )
+        assert not select.select([server], [], [], 0)[0]
 
 
 def test_silence(save):
