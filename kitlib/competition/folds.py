@@ -1,5 +1,6 @@
 """Folds that keep recordists, and sites, apart. They depend on the tables and the stored split, never on a seed."""
 
+import unicodedata
 from collections.abc import Collection
 
 import numpy as np
@@ -116,7 +117,10 @@ def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
 
 def unseen(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
     """A mask of the `files` (`id`, `group`) of whose group no recording is among `seen`."""
-    return ~files["group"].isin(files["group"][files["id"].isin(seen)]).to_numpy()
+    names = {unicodedata.normalize("NFC", name) for name in seen}
+    # A soundscape that was seen elsewhere, as noise say, is known without its folder.
+    was_seen = np.array([name in names or name.rpartition("/")[2] in names for name in files["id"]], bool)
+    return ~files["group"].isin(files["group"][was_seen]).to_numpy()
 
 
 def validation_sample(recordings: pd.DataFrame, most: int) -> pd.DataFrame:

@@ -31,10 +31,17 @@ def class_spelling(classes: Sequence[str]) -> Callable[[str], str]:
     return lambda name: name if name in exact else by_fold.get(folded(name), name)
 
 
-def recording_id(name: object) -> str:
-    """What tells recordings apart: a file's name, without its folders or an audio suffix."""
-    path = Path(str(name).replace("\\", "/"))
-    return path.stem if audio.is_audio(path.name) else path.name
+def recording_id(file: object) -> str:
+    """What a recording is known by, wherever it lies: its name without the suffix, with accents composed.
+
+    Recorders that name files by the time alone all write the same names, so those of soundscapes keep their folder.
+    """
+    path = Path(unicodedata.normalize("NFC", str(file)).replace("\\", "/"))
+    name = path.stem if audio.is_audio(path.name) else path.name
+    in_sub_folder = any(part.endswith("_soundscapes") for part in path.parts[:-2])
+    if in_sub_folder and (found := _dated_name(path.name)) and not found["site"]:
+        return f"{path.parent.name}/{name}"
+    return name
 
 
 def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
@@ -152,7 +159,7 @@ def describe_soundscapes(folder: Path, files: list[str], windows: pd.DataFrame) 
     """One row per soundscape, on disk or only in the labels, with the columns that `Competition` describes."""
     labelled = set(windows["file"])
     rows = [
-        (file, str(folder / file), Path(file).stem, *parse_soundscape_name(file), file in labelled)
+        (file, str(folder / file), recording_id(folder / file), *parse_soundscape_name(file), file in labelled)
         for file in sorted({*files, *labelled})
     ]
     return pd.DataFrame(rows, columns=["file", "path", "id", "site", "day", "hour", "labelled"]).astype(

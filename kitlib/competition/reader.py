@@ -17,6 +17,7 @@ from kitlib.competition.labels import (
     describe_soundscapes,
     parse_labels,
     read_windows,
+    recording_id,
     unite_labels,
 )
 from kitlib.files import audio
@@ -191,7 +192,7 @@ def _clean_recordings(
     columns = {
         "filename": names,
         "path": [root + os.sep + name for name in names],
-        "id": [name.rpartition("/")[2].rsplit(".", 1)[0] for name in names],
+        "id": [recording_id(name) for name in names],
         "primary_label": primary,
         "secondary_labels": [tuple(n for n in row if n in known and n != own) for row, own in zip(listed, primary)],
         "author": text["author"],

@@ -22,7 +22,7 @@ def with_folds(competition: Competition, n_folds: int, path: Path | None = None)
         return _assign(competition, n_folds, pd.Series())
     with lock(path):
         table = read_table(path, ["filename", "fold"]) if path.exists() else pd.DataFrame()
-        known = _known_folds(table, n_folds) if len(table) else pd.Series()
+        known = _known_folds(table, n_folds, competition.soundscapes) if len(table) else pd.Series()
         is_own = len(table) and "n_folds" not in table  # a team's split holds for every recipe
         split = _assign(competition, max(1, known.max() + 1) if is_own else n_folds, known)
         files = pd.concat([split.recordings, split.soundscapes.rename(columns={"file": "filename"})])
@@ -32,11 +32,12 @@ def with_folds(competition: Competition, n_folds: int, path: Path | None = None)
     return split
 
 
-def _known_folds(table: pd.DataFrame, n_folds: int) -> pd.Series:
+def _known_folds(table: pd.DataFrame, n_folds: int, soundscapes: pd.DataFrame) -> pd.Series:
     """Folds by recording id, so that a file keeps its fold when it moves to another species' folder."""
     if "n_folds" in table:
         table = table[numbers(table, "n_folds").fillna(n_folds) == n_folds]
-    folds, ids = numbers(table, "fold"), table["filename"].map(recording_id)
+    paths = dict(zip(soundscapes["file"], soundscapes["path"]))
+    folds, ids = numbers(table, "fold"), table["filename"].map(lambda name: recording_id(paths.get(name, name)))
     refuse_cells(
         table,
         "fold",

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError
+from kitlib.competition.labels import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
 from kitlib.files.annotations import annotated_files, call_spans
@@ -57,8 +58,9 @@ def gather_noise(
     files += [Clip(str(path)) for path in competition.backgrounds]
     no_call = no_call_clips(competition.windows.merge(usable[["file", "path"]], on="file"))
     unlabelled = usable["path"][~usable["labelled"]].sample(frac=1, random_state=0)[: recipe.backgrounds]
+    held_names = held_ids | {name.rpartition("/")[2] for name in held_ids}  # a copy has lost its folder
     return Noise(
-        [clip for clip in files if source_id(clip.path) not in held_ids],
+        [clip for clip in files if held_names.isdisjoint([source_id(clip.path), recording_id(clip.path)])],
         no_call if recipe.site_noise or recipe.backgrounds else [],
         [Clip(path) for path in unlabelled],
         steady,
@@ -67,7 +69,7 @@ def gather_noise(
 
 def source_id(path: StrPath) -> str:
     """The recording that a noise file is, or that it was cut from if it is named `<id>__<anything>`."""
-    return Path(path).stem.rsplit("__", 1)[0]
+    return recording_id(Path(path).name).rsplit("__", 1)[0]
 
 
 def noise_clips(noise_dir: StrPath, shortest_s: float) -> list[Clip]:

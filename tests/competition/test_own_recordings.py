@@ -8,7 +8,9 @@ import pytest
 
 import kitlib
 from kitlib import KitError
+from kitlib.competition.folds import unseen
 from kitlib.competition.labels import parse_soundscape_name, recorded_at
+from kitlib.competition.split import with_folds
 from kitlib.training.dataset import build_dataset
 
 TAXONOMY = "primary_label,common_name,scientific_name\nblabir,Blackbird,Turdus merula\nmewgul,Möwe,Larus canus\n"
@@ -59,6 +61,7 @@ def test_composed_and_decomposed_names_are_one_file(tmp_path, in_table, on_disk)
     competition = read(tmp_path, files | {f"train_audio/a/{on_disk}.wav": "x", f"train_soundscapes/{on_disk}.wav": ""})
     assert (tmp_path / competition.recordings["path"][0]).read_text() == "x"
     assert competition.soundscapes[["file", "labelled"]].to_numpy().tolist() == [[f"{on_disk}.wav", True]]
+    assert not unseen(competition.recordings, frozenset([in_table])).any()
 
 
 def test_birdnets_non_event_folders_are_background(tmp_path):
@@ -115,3 +118,8 @@ def test_a_folder_per_species_trains_and_validates_on_its_annotated_soundscapes(
     assert list(competition.soundscapes["group"]) == ["dune", "marsh", "ridge"]
     dataset = build_dataset(competition, kitlib.get_recipe("demo", soundscape_share=0.2), 0)
     assert [clip[1:] for clip in dataset.pools[1].clips] == [(5, 10)] * 2
+    # The three recorders wrote one name, and are told apart all the same.
+    assert unseen(competition.soundscapes, dataset.seen).sum() == 1
+    assert not unseen(competition.soundscapes, frozenset(["20240501_053000"])).any()
+    first, again = (with_folds(competition, 3, tmp_path / "folds.csv").soundscapes["fold"] for _ in range(2))
+    assert sorted(first) == [0, 1, 2] and first.equals(again)

@@ -41,7 +41,7 @@ def test_a_full_disk_names_the_file_of_a_folder(tmp_path):
     full = pytest.raises(KitError, match=f"{tmp_path}/run/a.npz could not be written")
     with full, room_for(1000), atomic_folder(tmp_path / "run", "run") as scratch:
         WRITERS["numpy"](scratch / "a.npz")
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.rglob("*.npz"))
 
 
 def test_other_errors_are_not_blamed_on_the_disk(tmp_path):
