@@ -129,7 +129,8 @@ class Recipe(Checked):
             following["context_s"] = new.excerpt_s
         new = super().replace(**following | changes)
         for name, lacks in new._idle_settings().items():
-            if name in changes and getattr(new, name) not in (getattr(self, name), getattr(Recipe, name)):
+            unasked = following.get(name, getattr(self, name))
+            if name in changes and getattr(new, name) not in (unasked, getattr(Recipe, name)):
                 raise KitError(f"{name} does nothing in this recipe: it needs {lacks}.")
         return new
 

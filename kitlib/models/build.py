@@ -72,8 +72,6 @@ def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> backbone
             raise KitError(f"The predictor {name} needs at least {fewest_bands} bands, not {recipe.bands}.")
         if pretrained and name not in panns.PUBLISHED:
             raise KitError(f"There are no pretrained weights for {name}. Set pretrained=False.")
-        if inert := [f"{setting}=0" for setting in ("stages", "drop_path") if getattr(recipe, setting)]:
-            raise KitError(f"Only timm's backbones have stages and drop_path. For {name}, set {' and '.join(inert)}.")
         predictor = make(outputs, recipe.dropout)
     else:
         check_choice("predictor", name.split(".")[0], [*PREDICTORS, *timm.list_models()])

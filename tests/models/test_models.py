@@ -100,8 +100,6 @@ def test_what_cannot_be_built_says_why():
         ({"predictor": "vit_tiny_patch16_224"}, "any length|not convolutional"),
         ({"predictor": "resnet81"}, "Did you mean 'resnet"),
         ({"predictor": "vanilla", "bands": 64}, "at least 79 bands"),
-        ({"predictor": "tiny", "stages": 3}, "For tiny, set stages=0"),
-        ({"predictor": "cnn14", "drop_path": 0.1}, "For cnn14, set drop_path=0"),
         ({"predictor": "densenet121", "drop_path": 0.1}, "no stochastic depth. Set drop_path=0"),
     ]:
         with pytest.raises(KitError, match=message):
@@ -132,6 +130,8 @@ def test_recipes_are_validated():
         ("cpu", {"loss": "focl"}, "Did you mean 'focal'"),
         ("cpu", {"mixup": 2}, "mixup must be a number from 0 to 1"),
         ("cpu", {"steps": 1.5}, "whole number"),
+        ("cpu", {"predictor": "tiny", "stages": 4}, "stages does nothing.*timm"),
+        ("gpu", {"predictor": "cnn14", "drop_path": 0.15}, "drop_path does nothing.*timm"),
         ("cpu", {"radius_km": 60}, "need a place"),
     ]:
         with pytest.raises(KitError, match=message):
