@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nbformat
+import numpy as np
+import onnx
 import pytest
 
 from kitlib.kaggle import datasets
@@ -131,6 +133,21 @@ def write_wheel(folder, name, version, tag, files=()):
         wheel.writestr(f"{about}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         wheel.writestr(f"{about}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
         wheel.writestr(f"{about}/RECORD", "")
+
+
+def write_outside_model(folder, outputs):
+    """A model of 800 samples, with logits and an embedding, whose weights lie beside it as external data."""
+    rng, helper = np.random.default_rng(0), onnx.helper
+    shapes = {"samples": [1, 800], "logits": [1, outputs], "embedding": [1, 16]}
+    ends = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape) for name, shape in shapes.items()]
+    sizes = {"first": (800, 16), "second": (16, outputs)}
+    weights = [onnx.numpy_helper.from_array(rng.normal(size=size).astype("f4"), name) for name, size in sizes.items()]
+    products = [(["samples", "first"], ["embedding"]), (["embedding", "second"], ["logits"])]
+    graph = helper.make_graph([helper.make_node("MatMul", *own) for own in products], "g", ends[:1], ends[1:], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "outside.onnx", save_as_external_data=True, location="weights.bin")
+    return folder / "outside.onnx"
 
 
 def use_wheels(folder, monkeypatch):

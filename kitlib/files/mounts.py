@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from kitlib.base.errors import KitError, listing
-from kitlib.files.storage import read_document, relative_name
+from kitlib.files.storage import file_digest, fingerprint, read_document, relative_name
 
 # The newer layout. The older one has every input at input/<slug>.
 _PLACES = ("competitions/*/", "datasets/*/*/", "datasets/organizations/*/*/", "notebooks/*/*/", "models/*/*/")
@@ -36,8 +36,25 @@ def only(found: list[Path], what: str, remedy: str) -> Path:
     return found[0]
 
 
+def tables_digest(competition: Path) -> str:
+    """Of the tables in a competition's folder that hold its labels."""
+    tables = [*competition.glob("train*.csv"), *competition.glob("taxonomy.csv")]
+    return fingerprint({path.name: file_digest(path) for path in tables})[:8]
+
+
 def resolve(reference: str) -> Path:
-    """Where a competition's slug, `owner/slug` or `owner/slug/path/below` is mounted."""
+    """Where a competition's slug, `owner/slug` or `owner/slug/path/below` is mounted.
+
+    `slug@digest` is a competition that must have this `tables_digest`.
+    """
+    if "@" in reference and "/" not in reference:
+        slug, _, digest = reference.partition("@")
+        if tables_digest(folder := resolve(slug)) != digest:
+            raise KitError(
+                f"This notebook was staged from a local copy of {slug} whose tables differ from Kaggle's. Stage it "
+                f"with your changes as `corrections` and `extra_dirs`, and with {slug} in place of that folder."
+            )
+        return folder
     parts = Path(relative_name(reference, "An input")).parts
     named = [folder for folder in attached() if folder.name == parts[:2][-1]]
     found = [folder for folder in named if len(parts) == 1 or folder.parent.name in (parts[0], "input")]

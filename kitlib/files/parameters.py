@@ -44,6 +44,7 @@ def assignments(source: str) -> dict[str, Any]:
 
 def convert(name: str, given: Any, default: Any) -> Any:
     """The value `given` for a parameter, with the type of its `default`."""
+    default = 0.0 if default is None and name.endswith("_minutes") else default
     value = _parse(given) if isinstance(given, str) and not isinstance(default, str) else given
     if value is None or value == "":
         return type(default)() if isinstance(default, str | list | dict) else None

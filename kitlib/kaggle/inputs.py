@@ -9,17 +9,18 @@ from typing import Any
 
 from kitlib.base.errors import KitError
 from kitlib.competition.reader import read_competition
-from kitlib.files.annotations import annotated_files
+from kitlib.files import hub, mounts
+from kitlib.files.audio import audio_in
+from kitlib.inference.run import Run
+from kitlib.kaggle import contents
 from kitlib.kaggle.datasets import Dataset, by_content
-from kitlib.recipes import Recipe, apply_variation, get_recipe
+from kitlib.recipes import Recipe
 
-_PATH_NAMES = re.compile(r".*_dirs?|weights|pseudo_labels|strong_labels|notebook|model|class_map")
+_FILE_NAMES = "weights|strong_labels|corrections|postprocess_file|notebook|model|labels|class_map"
+_PATH_NAMES = re.compile(rf".*_dirs?|pseudo_labels|{_FILE_NAMES}")
 _REFERENCE = re.compile(r"([\w-]+/[\w-]+)(/.*)?", re.ASCII)
-# Of a folder, only these travel. A run's probe.npz holds training audio.
-_FOLDER_FILES = {
-    "weights": ["run.json", "seen.json", "model.safetensors"],
-    "pseudo_labels": ["pseudo.json", "labels.npz"],
-}
+# owner/model/framework/variation/version. Only the framework tells it from a path in a dataset.
+_MODEL = re.compile(r"([\w.-]+/[\w.-]+/(?i:onnx|other|pytorch|keras|jax|tflite|tensorflow[12])/[\w.-]+/\d+)(/.*)?")
 
 
 @dataclass
@@ -30,31 +31,51 @@ class Inputs:
     user: str
     kernels: list[str]
     datasets: list[str]
+    internet: bool = False
+    models: list[str] = field(default_factory=list)
     competitions: list[str] = field(default_factory=list)
     uploads: list[Dataset] = field(default_factory=list)
+    teachers: list[str] = field(default_factory=list)  # the names that `translate` has met
 
     def translate(self, name: str, value: Any) -> Any:
         """A parameter's value as it has to be on Kaggle."""
         if isinstance(value, dict) and name != "edition":
             return {key: self.translate(str(key), inner) for key, inner in value.items()}
+        if name in ("seen", "weights_seen") and value:
+            return _without_folders(value if isinstance(value, list | tuple) else [value])
         if isinstance(value, list | tuple):
             return type(value)(self.translate(name, inner) for inner in value)
-        if not (isinstance(value, str) and value and _PATH_NAMES.fullmatch(name)) or value.startswith("/kaggle/"):
+        if not (isinstance(value, str) and value) or value.startswith("/kaggle/"):
             return value
-        path = Path(value).expanduser()
-        if name == "work_dir":
-            raise KitError("Leave work_dir empty: Kaggle keeps only what is written to /kaggle/working.")
-        if name in ("data_dir", "competition_dirs"):
-            slug = read_competition(path).edition.slug if (path / "sample_submission.csv").exists() else value
-            if re.fullmatch(r"[a-z0-9-]+", slug) and (
-                slug != value or value.startswith("birdclef-") or not path.exists()
-            ):
-                self.competitions.append(slug)
-                return slug
-        if path.exists():
-            return self._copy(name, path)
-        if not (reference := _REFERENCE.fullmatch(value)) or Path(path.parts[0]).is_dir():
+        if name in ("teacher", "teachers"):
+            return self._teacher(value)
+        if not _PATH_NAMES.fullmatch(name) or (value.startswith("hf://") and self.internet):
+            return value
+        path = hub.download(value) if value.startswith("hf://") else Path(value).expanduser()
+        if name in ("data_dir", "competition_dirs", "extra_dirs") and (slug := self._competition(value, path)):
+            return slug
+        return self._copy(name, path) if path.exists() else self._attach(name, value)
+
+    def _competition(self, value: str, path: Path) -> str:
+        """A slug, or a local copy, whose labels Kaggle's must equal. Empty for anything else."""
+        is_copy = (path / "sample_submission.csv").exists()
+        slug = read_competition(path).edition.slug if is_copy else value
+        if not re.fullmatch(r"[a-z0-9-]+", slug) or (
+            path.exists() and not is_copy and not value.startswith("birdclef-")
+        ):
+            return ""
+        self.competitions.append(slug)
+        return f"{slug}@{mounts.tables_digest(path)}" if is_copy or any(path.glob("train*.csv")) else slug
+
+    def _attach(self, name: str, value: str) -> str:
+        if (
+            not (reference := _MODEL.fullmatch(value) or _REFERENCE.fullmatch(value))
+            or Path(value.split("/")[0]).is_dir()
+        ):
             raise KitError(f"{name}={value!r} is neither a path here nor the owner/slug of something on Kaggle.")
+        if reference.re is _MODEL:
+            self.models.append(reference[1])
+            return reference[1].lower() + (reference[2] or "")  # as it is mounted
         if reference[1] not in self.kernels + self.datasets:
             (self.kernels if name == "run_dirs" else self.datasets).append(reference[1])
         return value
@@ -64,69 +85,65 @@ class Inputs:
             if path.name != "model.safetensors":
                 raise KitError(f"{path} is not that run's exported model. Give `weights` the run's folder.")
             path = path.parent  # what the run has seen travels with its weights
-        if name in ("weights", "model", "class_map", "notebook", "strong_labels") and path.is_file():
+        if name == "model" and path.is_file():
+            from kitlib.inference.graphs import copy_whole  # nothing else here needs the onnx package
+
+            with tempfile.TemporaryDirectory() as scratch:
+                copy_whole(path, whole := Path(scratch, "model.onnx"))
+                return f"{self.upload(name, {whole.name: whole})}/{whole.name}"
+        if re.fullmatch(_FILE_NAMES, name) and path.is_file():
             file = name + (".pt" if path.suffix in (".tar", ".zip") else path.suffix)  # Kaggle would unpack those
-            return f"{self._upload(name, {file: path})}/{file}"
-        if name in _FOLDER_FILES:
-            files = {file: path / file for file in _FOLDER_FILES[name]}
-            if missing := [file for file in files if not files[file].is_file()]:
-                raise KitError(f"{path} cannot serve as {name}: it has no {missing[0]}.")
-            return self._upload(name, files)
+            return f"{self.upload(name, {file: path})}/{file}"
+        if name == "weights":  # deep enough not to be found as a run: it cannot score
+            place = f"start/{path.absolute().name}"
+            files = {f"{place}/{file}": source for file, source in contents.folder_files(name, path).items()}
+            return f"{self.upload(name, files)}/{place}"
+        if name == "pseudo_labels":
+            return self.upload(name, contents.folder_files(name, path))
         if name == "noise_dir":
-            return self._upload("noise", _noise_files(path))
+            return self.upload("noise", contents.noise_files(path))
+        if name == "extra_dirs":
+            return f"{self.upload('extra', contents.extra_files(path.absolute()))}/extra/{path.absolute().name}"
         raise KitError(f"{name}={path} is on this machine only. Give the owner/slug of a Kaggle dataset or notebook.")
 
-    def _upload(self, what: str, files: dict[str, Path]) -> str:
+    def _teacher(self, value: str) -> str:
+        if Path(value, "run.json").exists():
+            run = Run.open(value)
+            self.upload("teachers", contents.run_files([run]))
+            return run.name
+        self.teachers.append(value)
+        return value
+
+    def add_teachers(self, work: Path, made_there: Iterable[str]) -> None:
+        """Send the teachers that the parameters name and `work` has. The others must come from what is attached."""
+        for name in sorted(set(self.teachers) - set(made_there)):
+            if files := contents.teacher_files(name, work):
+                self.upload("teachers", files)
+            elif not self.kernels + self.datasets:
+                raise KitError(f"The teacher {name!r} is not in {work}. Attach the notebook that made it with --after.")
+
+    def add_pretrained(self, recipes: Iterable[Recipe]) -> None:
+        names, files = sorted({recipe.predictor for recipe in recipes if recipe.pretrained}), contents.Files()
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in names:
+                found = contents.pretrained_files(name, Path(scratch))
+                files |= {f"cache/hub/{file}": path for file, path in found.items()}
+            if files:
+                self.upload("pretrained", files)
+
+    def upload(self, what: str, files: contents.Files) -> str:
         dataset = by_content(self.parent, self.user, what, files)
         if dataset not in self.uploads:
             self.uploads.append(dataset)
         return dataset.id
 
-    def add_pretrained(self, recipes: Iterable[Recipe]) -> None:
-        """Fetch the recipes' pretrained weights here, and lay them out as the caches that timm and torch read."""
-        names, files = sorted({recipe.predictor for recipe in recipes if recipe.pretrained}), dict[str, Path]()
-        with tempfile.TemporaryDirectory() as scratch:
-            for name in names:
-                files |= {f"cache/hub/{file}": path for file, path in _cache_files(name, Path(scratch)).items()}
-            if files:
-                self._upload("pretrained", files)
 
-
-def _noise_files(folder: Path) -> dict[str, Path]:
-    """The audio of a folder, and the tables of calls that are named after it."""
-    files, folder = annotated_files(folder), folder.parent if folder.is_file() else folder
-    around = {parent for file in files for parent in file.resolve().parents}
-    if inside := [parent for parent in around if (parent / "sample_submission.csv").exists()]:
-        raise KitError(f"noise_dir holds audio of the competition in {inside[0]}, which must not be uploaded.")
-    tables = [table for own in files.values() for table in own]
-    return {f"noise/{path.relative_to(folder).as_posix()}": path for path in [*files, *tables]}
-
-
-def _cache_files(predictor: str, scratch: Path) -> dict[str, Path]:
-    # Seconds to import, and only needed here.
-    import timm
-    from huggingface_hub import hf_hub_download
-
-    from kitlib.models import panns
-
-    if predictor in panns.PUBLISHED:
-        path = panns.download(predictor)
-        return {f"checkpoints/{path.name}": path}
-    try:
-        repository = timm.get_pretrained_cfg(predictor, allow_unregistered=False).hf_hub_id  # type: ignore[union-attr]
-        path = Path(hf_hub_download(str(repository), "model.safetensors"))
-    except Exception as error:  # the hub's errors share no other base
-        raise KitError(f"The pretrained {predictor!r} cannot be had: {error}. Give `weights` a local file.") from error
-    model, _, revision, _ = path.parts[-4:]
-    (scratch / model).write_text(revision)
-    return {"/".join(path.parts[-4:]): path, f"{model}/refs/main": scratch / model}
-
-
-def recipes_to_start(parameters: dict[str, Any]) -> list[Recipe]:
-    """The recipes of a training notebook's runs, other than those that start from `weights`. All are checked."""
-    recipes = []
-    for variation in (parameters.get("variations") or {"": {}}).values():
-        run = apply_variation(parameters, variation)
-        recipe = get_recipe(run["recipe"] or "cpu", **run["overrides"])
-        recipes += [] if run.get("weights") else [recipe]
-    return recipes
+def _without_folders(seen: Iterable[object]) -> list[object]:
+    """What a model has seen, with the names of a local folder's recordings in place of that folder."""
+    return [
+        file
+        for name in seen
+        for file in (
+            [path.name for path in audio_in(str(name))] if "/" in str(name) and Path(str(name)).is_dir() else [name]
+        )
+    ]

@@ -9,13 +9,19 @@ import nbformat
 
 from kitlib import workspace
 from kitlib.base.errors import KitError, check_choice
-from kitlib.competition.editions import Edition
+from kitlib.competition.editions import EDITIONS, Edition
+from kitlib.competition.reader import read_competition
 from kitlib.files.notebooks import defaults, parameter_cells, read_notebook
 from kitlib.files.parameters import INJECTED, convert
 from kitlib.files.storage import StrPath, fingerprint
 from kitlib.kaggle import datasets
-from kitlib.kaggle.inputs import Inputs, recipes_to_start
+from kitlib.kaggle.inputs import Inputs
 from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, find_project
+from kitlib.recipes import Recipe, apply_variation, get_recipe
+from kitlib.training.sweep import check_variation
+
+# The training recordings of each edition, rounded down.
+_RECORDINGS = {2021: 62_000, 2022: 14_000, 2023: 16_000, 2024: 24_000, 2025: 28_000, 2026: 35_000}
 
 
 def stage(
@@ -47,13 +53,24 @@ def stage(
         if not re.fullmatch(r"[\w-]+/[\w-]+", reference, re.ASCII):
             raise KitError(f"{reference!r} is not the owner/slug of something on Kaggle.")
     values = known | {name: convert(name, value, known[name]) for name, value in parameters.items()}
-    trains = {"recipe", "max_minutes"} <= set(values)
-    recipes, inputs = recipes_to_start(values) if trains else [], Inputs(staged, user, list(after), list(attach))
+    inputs = Inputs(staged, user, list(after), list(attach), internet)
+    work = Path(values.get("work_dir") or project / "work").expanduser()
+    if values.get("work_dir") and not work.is_relative_to("/kaggle"):  # what is in it may travel; its path does not
+        if not work.is_dir():
+            raise KitError(
+                f"work_dir={work} does not exist here. Leave work_dir empty: on Kaggle it is /kaggle/working."
+            )
+        values["work_dir"] = ""
     if "data_dir" in values:
         values["data_dir"] = values["data_dir"] or (values.get("edition") or {}).get("slug", Edition.slug)
-    changed = {name: value for name, value in inputs.translate("", values).items() if value != known[name]}
+    trains = {"recipe", "max_minutes"} <= set(values)
+    if trains and values.get("variations"):
+        values["variations"] = variations_to_run(values)
+    recipes = recipes_to_start(values) if trains else []
+    changed = {name: value for name, value in _send(values, inputs, work, trains).items() if value != known[name]}
+    attached = [*inputs.kernels, *inputs.datasets, *(dataset.id for dataset in inputs.uploads)]
     label = re.sub(r"[^a-z0-9]+", "-", f"kitlib-{values.get('name') or path.stem}".lower())[:43].rstrip("-")
-    slug = datasets.check_slug(slug or f"{label}-{fingerprint(repr([changed, inputs.kernels, inputs.datasets]))[:6]}")
+    slug = datasets.check_slug(slug or f"{label}-{fingerprint(repr([changed, attached]))[:6]}")
     if f"{user}/{slug}" in inputs.kernels:
         raise KitError(f"{user}/{slug} would replace the output that it continues from. Give it another slug.")
     inputs.add_pretrained([] if internet else recipes)
@@ -76,7 +93,47 @@ def stage(
     sources = {
         "dataset_sources": [dataset.id for dataset in uploads] + inputs.datasets,
         "kernel_sources": inputs.kernels,
+        "model_sources": list(dict.fromkeys(inputs.models)),
         "competition_sources": list(dict.fromkeys(inputs.competitions)),
     }
     gpu = trains if gpu is None else gpu
     return Kernel(code_file.parent, describe(code_file, user, slug, gpu, internet, sources), uploads)
+
+
+def _send(values: dict[str, Any], inputs: Inputs, work: Path, trains: bool) -> dict[str, Any]:
+    """The parameters for Kaggle. What they name joins `inputs`, and what the notebook would take from `work`."""
+    values = inputs.translate("", values)
+    if values.get("teachers") == [] and not (values.get("outside") or inputs.kernels or inputs.datasets):
+        inputs.teachers.append("blend")  # the default of 04_pseudo_label and 09_noisy_student
+    inputs.add_teachers(work, made_there=[*values.get("variations", ()), *values.get("outside", ())])
+    if values.get("run_dirs"):  # then only these are searched
+        values["run_dirs"] += [dataset.id for dataset in inputs.uploads if "-teachers-" in dataset.folder.name]
+    if trains and (work / "folds.csv").exists():
+        inputs.upload("folds", {"folds.csv": work / "folds.csv"})
+    return values
+
+
+def variations_to_run(values: dict[str, Any]) -> dict[str, Any]:
+    """A sweep's variations, checked; or those of the quickstart's that its time can afford."""
+    if "notebook" in values:
+        if values["notebook"] and not Path(values["notebook"]).is_file():
+            return values["variations"]
+        known = defaults(read_notebook(Path(values["notebook"] or workspace.templates() / "notebooks/03_train.ipynb")))
+        return {name: check_variation(name, variation, known) for name, variation in values["variations"].items()}
+    data, sizes = (
+        Path(values["data_dir"]).expanduser(),
+        {EDITIONS[year].slug: size for year, size in _RECORDINGS.items()},
+    )
+    recordings = len(read_competition(data).recordings) if data.is_dir() else sizes.get(values["data_dir"], 0)
+    affordable = workspace.affordable_runs(min(values["max_minutes"] or 10, workspace.SESSION_MINUTES), recordings)
+    return dict(list(values["variations"].items())[: max(1, affordable)])
+
+
+def recipes_to_start(parameters: dict[str, Any]) -> list[Recipe]:
+    """The recipes of a training notebook's runs, other than those that start from `weights`. All are checked."""
+    recipes = []
+    for variation in (parameters.get("variations") or {"": {}}).values():
+        run = apply_variation(parameters, variation)
+        recipe = get_recipe(run["recipe"] or "cpu", **run["overrides"])
+        recipes += [] if run.get("weights") else [recipe]
+    return recipes

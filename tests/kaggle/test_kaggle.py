@@ -10,16 +10,18 @@ import zipfile
 from pathlib import Path
 
 import nbformat
+import onnxruntime
 import pytest
 from helpers import ROOT, run_notebook
-from kaggle_standin import LAYOUTS, USER, kaggle, use_wheels, write_wheel  # noqa: F401
+from kaggle_standin import LAYOUTS, USER, kaggle, use_wheels, write_outside_model, write_wheel  # noqa: F401
 
-from kitlib import KitError, Run, cli, workspace
+from kitlib import Blend, KitError, Run, cli, workspace
+from kitlib.files import hub, mounts
 from kitlib.files.notebooks import defaults, read_notebook
-from kitlib.kaggle import datasets, publishing
-from kitlib.kaggle.inputs import Inputs, recipes_to_start
+from kitlib.kaggle import contents, datasets, publishing
+from kitlib.kaggle.inputs import Inputs
 from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
-from kitlib.kaggle.staging import stage
+from kitlib.kaggle.staging import recipes_to_start, stage
 
 TRAIN = "notebooks/03_train.ipynb"
 
@@ -231,8 +233,13 @@ def test_local_weights_travel_without_their_training_audio(project, trained, dem
     given = {"weights": str(trained / "runs" / "first"), "data_dir": str(demo.folder), "noise_dir": "you/rain/night"}
     kernel = stage(TRAIN, given | {"run_dirs": ["me/earlier"], "name": "b0 'x' " * 12}, USER)
     (metadata, parameters), weights = staged(kernel), kernel.datasets[-1]
-    assert not (weights.folder / "probe.npz").exists() and (weights.folder / "model.safetensors").exists()
-    assert [parameters[name] for name in given] == [weights.id, "birdclef-2026", "you/rain/night"]
+    assert {path.name for path in weights.folder.glob("start/first/*")} == {
+        "run.json",
+        "seen.json",
+        "model.safetensors",
+    }
+    competition = f"birdclef-2026@{mounts.tables_digest(demo.folder)}"
+    assert [parameters[name] for name in given] == [f"{weights.id}/start/first", competition, "you/rain/night"]
     assert metadata["dataset_sources"][2:] == [weights.id, "you/rain"]
     assert (metadata["kernel_sources"], metadata["competition_sources"]) == (["me/earlier"], ["birdclef-2026"])
     assert metadata["machine_shape"] == "NvidiaTeslaT4" and len(metadata["title"]) <= 50
@@ -240,8 +247,8 @@ def test_local_weights_travel_without_their_training_audio(project, trained, dem
 
 def test_a_runs_weights_file_takes_along_what_the_run_saw(trained, tmp_path):
     inputs, run = Inputs(tmp_path, USER, [], []), trained / "runs" / "first"
-    assert inputs.translate("weights", str(run / "model.safetensors")) == inputs.uploads[0].id
-    assert Run.open(inputs.uploads[0].folder).seen == Run.open(run).seen != set()
+    assert inputs.translate("weights", str(run / "model.safetensors")) == f"{inputs.uploads[0].id}/start/first"
+    assert Run.open(inputs.uploads[0].folder / "start/first").seen == Run.open(run).seen != set()
     stopped = touch(tmp_path / "stopped", "run.json", "checkpoint.safetensors")
     with pytest.raises(KitError, match="Give `weights` the run's folder"):
         inputs.translate("weights", str(stopped / "checkpoint.safetensors"))
@@ -254,12 +261,17 @@ def test_what_cannot_work_on_kaggle_is_refused_here(project, demo):
         ({"run_dirs": ["notebooks"]}, "on this machine only"),
         ({"weights": "notebooks"}, "has no run.json"),
         ({"work_dir": "elsewhere"}, "Leave work_dir empty"),
+        ({"extra_dirs": [str(demo.folder / "train_audio")]}, "must not be uploaded"),
+        ({"teacher": "absent"}, "'absent' is not in"),
+        ({"max_minutes": "ten"}, "must be a number"),
         ({"flod": 1}, "Did you mean 'fold'"),
         ({"overrides": "steps=5"}, "must be a dictionary"),
         ({"overrides": {"stesp": 5}}, "Did you mean 'steps'"),
     ]:
         with pytest.raises(KitError, match=cause):
             stage(TRAIN, {"recipe": "demo"} | parameters, USER)
+    with pytest.raises(KitError, match="Did you mean 'fold'"):
+        stage("notebooks/08_sweep.ipynb", {"recipe": "demo", "variations": {"a": {"flod": 1}}}, USER)
     with pytest.raises(KitError, match="would replace the output"):
         stage(TRAIN, {"recipe": "demo"}, USER, slug="part-1", after=[f"{USER}/part-1"])
 
@@ -275,9 +287,68 @@ def test_each_run_of_a_sweep_names_its_pretrained_weights():
     assert [recipe.predictor for recipe in recipes] == ["tf_efficientnet_b0.ns_jft_in1k", "resnet18", "cnn14"]
 
 
-def test_the_quickstart_names_the_pretrained_weights_of_all_its_members():
-    recipes = recipes_to_start(defaults(read_notebook(ROOT / "notebooks/00_quickstart.ipynb")))
-    assert {recipe.predictor for recipe in recipes} == {"tf_efficientnet_b0.ns_jft_in1k", "resnet18.a1_in1k"}
+def test_the_quickstart_takes_only_the_weights_that_its_time_can_use(project, demo, monkeypatch):
+    monkeypatch.setattr(contents, "pretrained_files", lambda name, scratch: {name: touch(scratch, name) / name})
+    b0, resnet = "tf_efficientnet_b0.ns_jft_in1k", "resnet18.a1_in1k"
+    for given, members, backbones in [
+        ({}, 1, {b0}),
+        ({"max_minutes": 600}, 1, {b0}),  # 2026 has 35,000 recordings
+        ({"max_minutes": 60, "data_dir": str(demo.folder)}, 3, {b0, resnet}),
+    ]:
+        kernel = stage("notebooks/00_quickstart.ipynb", given, USER)
+        assert {path.name for path in kernel.datasets[-1].folder.glob("cache/hub/*")} == backbones
+        assert len(staged(kernel)[1]["variations"]) == members
+
+
+def test_an_edited_copy_of_the_competition_stops_the_run_there(mount, demo, tmp_path):
+    mine, there = touch(tmp_path, "mine/readme.txt") / "mine", mount("competitions", "birdclef-2026", "readme.txt")
+    for table in demo.folder.glob("*.csv"):
+        shutil.copy(table, mine)
+        shutil.copy(table, there)
+    inputs = Inputs(tmp_path, USER, [], [])
+    assert workspace.open_workspace(inputs.translate("data_dir", str(mine)), "")[0].folder == there
+    (mine / "train.csv").write_text("".join((mine / "train.csv").read_text().splitlines(keepends=True)[:-1]))
+    with pytest.raises(KitError, match="tables differ from Kaggle's.*`corrections`"):
+        workspace.open_workspace(inputs.translate("data_dir", str(mine)), "")
+
+
+def test_teachers_and_the_split_travel_from_the_work_folder(project, trained):
+    def sent(notebook, parameters, **options):
+        given = {"work_dir": str(trained), "run_dirs": []} | parameters
+        kernel = stage(notebook, given, USER, internet=True, **options)
+        assert str(trained) not in (kernel.folder / "notebook.ipynb").read_text()
+        files = [path.relative_to(own.folder) for own in kernel.datasets[2:] for path in own.folder.rglob("*.*")]
+        return {str(path) for path in files} - {"kitlib.json", "dataset-metadata.json"}, staged(kernel)[1]
+
+    second = {f"runs/second/{name}" for name in ("run.json", "seen.json", "model.onnx")}
+    assert sent(TRAIN, {"teacher": "second"})[0] == second | {"folds.csv"}
+    assert sent("notebooks/04_pseudo_label.ipynb", {"teachers": [str(trained / "runs/second")]})[0] == second
+    files, parameters = sent(TRAIN, {"teacher": "blend", "run_dirs": ["me/part-1"]})
+    shipped = {f"runs/{run}/model.onnx" for member in Blend.load(trained / "blend.json").members for run in member.runs}
+    assert files > shipped | {"blend.json"} and "kitlib-teachers" in parameters["run_dirs"][1]
+    assert sent("notebooks/09_noisy_student.ipynb", {})[0] == files
+    assert sent("notebooks/09_noisy_student.ipynb", {}, after=["me/search"])[0] == {"folds.csv"}
+
+
+def test_an_outside_model_comes_from_a_file_a_hub_or_kaggle(project, mount, monkeypatch):
+    monkeypatch.setattr(hub, "download", lambda address: write_outside_model(project / "hub", 3))
+    labels = "google/birds/tensorFlow2/perch_v2/1/assets/labels.csv"
+    outside = {
+        "local": {
+            "model": str(write_outside_model(project, 3)),
+            "labels": labels,
+            "seen": str(touch(project / "x", "a.ogg")),
+        },
+        "hub": {"model": "hf://some/one/outside.onnx", "labels": "you/labels/birds.txt"},
+    }
+    kernel = stage("notebooks/04_pseudo_label.ipynb", {"outside": outside}, USER)
+    (metadata, parameters), (model,) = staged(kernel), kernel.datasets[2:]
+    assert [entry["model"] for entry in parameters["outside"].values()] == [f"{model.id}/model.onnx"] * 2
+    onnxruntime.InferenceSession((model.folder / "model.onnx").read_bytes())  # it needs no other file
+    assert metadata["model_sources"] == ["google/birds/tensorFlow2/perch_v2/1"]
+    assert metadata["dataset_sources"][3:] == ["you/labels"] and parameters["outside"]["local"]["seen"] == ["a.ogg"]
+    mount("models", "google/birds", "tensorflow2/perch_v2/1/assets/labels.csv")
+    assert workspace.input_path(parameters["outside"]["local"]["labels"]).is_file()
 
 
 def test_the_command_keeps_types_and_gives_each_run_a_kernel(project):

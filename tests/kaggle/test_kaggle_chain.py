@@ -3,8 +3,10 @@
 import functools
 import json
 import re
+import runpy
 import shutil
 import subprocess
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
@@ -15,12 +17,14 @@ import timm
 from helpers import run_notebook
 from kaggle_standin import (
     KAGGLE_PYTHON,
+    MOST_FILES,
     USER,
     kaggle,  # noqa: F401
     kaggle_like_python,
     repack_installed,
     run_session,
     use_wheels,
+    write_outside_model,
 )
 from safetensors.torch import save_file
 
@@ -51,13 +55,23 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "project"
 
 
-def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
-    python = KAGGLE_PYTHON or kaggle_like_python(tmp_path / "image")
-    hidden = shutil.copytree(demo.folder, tmp_path / "hidden")
+@pytest.fixture
+def hidden(demo, tmp_path):
+    """The competition as the scoring run sees it."""
+    folder = shutil.copytree(demo.folder, tmp_path / "hidden")
     for number, path in enumerate(demo.soundscapes["path"][:2]):
-        shutil.copyfile(path, hidden / "test_soundscapes" / f"BC2026_Test_000{number}_S01_20260201_050000.ogg")
-    session = functools.partial(run_session, kaggle, python=python, competition=hidden)
+        shutil.copyfile(path, folder / "test_soundscapes" / f"BC2026_Test_000{number}_S01_20260201_050000.ogg")
+    return folder
 
+
+@pytest.fixture
+def session(kaggle, hidden, tmp_path):  # noqa: F811
+    python = KAGGLE_PYTHON or kaggle_like_python(tmp_path / "image")
+    return functools.partial(run_session, kaggle, python=python, competition=hidden)
+
+
+@pytest.fixture
+def on_kaggle(project, kaggle, session, tmp_path, capsys):  # noqa: F811
     def on_kaggle(notebook, slug, layout, *options, **parameters):
         """Stage, type the printed commands (for datasets that are new), and run what arrived."""
         capsys.readouterr()
@@ -68,6 +82,10 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
                 subprocess.run(command, shell=True, check=True, capture_output=True)
         return session(f"{USER}/{slug}", tmp_path / slug, layout=layout)
 
+    return on_kaggle
+
+
+def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_path):  # noqa: F811
     # A sweep, whose child kernel needs the library, its notebook, local noise and pretrained weights.
     (project / "hum" / "night").mkdir(parents=True)
     soundfile.write(project / "hum" / "night" / "a&b.wav", np.random.default_rng(0).normal(0, 0.1, 320_000), 32_000)
@@ -80,16 +98,29 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
     assert "a&b" in Run.open(first.working / "runs" / "first").seen
     assert {"onnxruntime", "onnx", "soxr"} <= first.installed and "safetensors" not in first.installed
 
-    # A run that has time for one step, and its continuation.
-    settings = {"recipe": "demo", "name": "second", "overrides": {"steps": 20}}
+    # A run that has time for one step, and its continuation, with a split, a correction and a recording of our own.
+    split = pd.read_csv(first.working / "folds.csv")
+    dropped, kept, moved = list(
+        demo.recordings[demo.recordings["id"].isin(Run.open(first.working / "runs/first").seen)].itertuples()
+    )[-3:]
+    split.loc[split["filename"] == moved.filename, "fold"] = 0
+    split.to_csv(project / "work" / "folds.csv", index=False)
+    (project / "fixes.csv").write_text(f"filename,drop\n{dropped.filename},yes\n")
+    (project / kept.primary_label).mkdir()
+    shutil.copyfile(project / "hum/night/a&b.wav", project / kept.primary_label / "XC9 - Bird's name.wav")
+    settings = {"recipe": "demo", "name": "second", "overrides": {"steps": 20}, "data_dir": demo.folder}
+    settings |= {"corrections": "fixes.csv", "extra_dirs": kept.primary_label}
     begun = on_kaggle("03_train", "part-1", "old", max_minutes=0.01, **settings)
     assert Run.open(begun.working / "runs" / "second").info["state"] == "stopped"
     resumed = on_kaggle("03_train", "part-2", "old", "--after", f"{USER}/part-1", **settings)
     assert Run.open(resumed.working / "runs" / "second").info["steps"] == 20
+    seen = Run.open(resumed.working / "runs" / "second").seen
+    assert {"XC9 - Bird's name", kept.id, dropped.id, moved.id} & seen == {"XC9 - Bird's name", kept.id}
     assert re.search(r"(\d+)% \|", resumed.text)[1] == "5"  # its progress bar starts after that step
 
     after = [word for slug in ("sweep-1", "part-1", "part-2") for word in ("--after", f"{USER}/{slug}")]
-    searched = on_kaggle("05_ensemble", "search", "new", *after)
+    (project / "last.py").write_text("def postprocess(table):\n    return table.assign(**{table.columns[-1]: 0.25})\n")
+    searched = on_kaggle("05_ensemble", "search", "new", *after, postprocess_file="last.py")
     assert len(list(searched.working.rglob("*"))) < 10  # however many files were scored
     packed = on_kaggle("07_package", "packed", "old", *after, "--after", f"{USER}/search")
     assert [kernel["enableGpu"] for kernel in kaggle.kernels.values()] == [True, True, True, False, False]
@@ -114,8 +145,10 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
         assert kernel["isPrivate"] and kernel["enableInternet"] is False and str(tmp_path) not in kernel["text"]
     assert kaggle.kernels[f"{USER}/kitlib-submission"]["enableGpu"] is False
 
-    expected = write_submission(work / "bundle", hidden, tmp_path / "expected.csv")
-    assert len(expected) == 24 and expected[demo.classes].nunique().min() > 1
+    own_step = runpy.run_path("last.py")["postprocess"]
+    expected = write_submission(work / "bundle", hidden, tmp_path / "expected.csv", postprocess=own_step)
+    assert len(expected) == 24 and expected[demo.classes[:-1]].nunique().min() > 1
+    assert set(expected[demo.classes[-1]]) == {0.25}
     files = []
     for layout in ("old", "new"):
         scored = session(f"{USER}/kitlib-submission", tmp_path / layout, layout=layout)
@@ -124,3 +157,26 @@ def test_the_whole_chain(demo, project, kaggle, tmp_path, capsys):  # noqa: F811
         files.append(scored.working / "submission.csv")
     assert files[0].read_bytes() == files[1].read_bytes()
     pd.testing.assert_frame_equal(pd.read_csv(files[0]), pd.read_csv(tmp_path / "expected.csv"), atol=1e-5)
+
+
+@pytest.mark.skipif(not KAGGLE_PYTHON, reason="slow: make kaggle-check runs it")
+def test_the_other_notebooks(demo, project, on_kaggle):
+    """Each runs, and leaves few files."""
+    Path("labels.txt").write_text("\n".join(demo.classes))
+    model = {"model": str(write_outside_model(project, len(demo.classes))), "labels": "labels.txt"}
+    outside = {"theirs": model | {"rate": 160, "window_s": 5}}
+    sessions = [on_kaggle("04_pseudo_label", "labels", "new", outside=outside)]
+    shutil.copytree(sessions[0].working / "runs", project / "work" / "runs")
+    brief = {"recipe": "demo", "overrides": {"steps": 4}}
+    sessions += [
+        on_kaggle(
+            "03_train", "probe-0", "old", recipe="probe", teacher="theirs", overrides={"steps": 4, "backgrounds": 8}
+        ),
+        on_kaggle("09_noisy_student", "students", "new", teachers="theirs", rounds=1, **brief),
+        on_kaggle("00_quickstart", "quickstart", "new", **brief),
+        on_kaggle("06_review", "review", "new", "--after", f"{USER}/quickstart"),
+        on_kaggle("01_eda", "explore", "new"),
+        on_kaggle("02_presence", "presence", "new"),
+    ]
+    assert [path.name for path in sessions[2].working.glob("runs/*/")] == ["round1-0"]
+    assert max(len(list(session.working.rglob("*"))) for session in sessions) < MOST_FILES / 5
