@@ -27,7 +27,7 @@ WINNERS = [
     "convnextv2_tiny",
 ]
 # The `gpu` recipe, cut down to what a CPU does in seconds.
-BRIEF = {"pretrained": False, "steps": 2, "batch_size": 2, "crops": 1, "bands": 64, "validation_clips": 2, "n_folds": 3}
+BRIEF = {"pretrained": False, "steps": 2, "batch_size": 2, "bands": 64, "validation_clips": 2, "n_folds": 3}
 
 
 def main(names):

@@ -194,7 +194,7 @@ def test_only_the_intended_files_travel(project, trained, tmp_path):
     assert {path.name for path in folder.iterdir()} == packed | {"dataset-metadata.json"}
     assert {path.suffix for path in folder.iterdir()} == {".json", ".onnx"}
     library = zipfile.ZipFile(project / "datasets" / "kitlib-library" / "kitlib.whl").namelist()
-    assert {Path(name).suffix for name in library} == {".py", ".pyi", ".ipynb"}
+    assert {Path(name).suffix for name in library} == {".py", ".pyi", ".ipynb", ".npz"}
     touch(folder, "kaggle.json")
     with pytest.raises(KitError, match="would be uploaded with it: kaggle.json"):
         stage_submission(bundle, USER, project / "work")
@@ -335,7 +335,7 @@ def test_an_outside_model_comes_from_a_file_a_hub_or_kaggle(project, mount, monk
     labels = "google/birds/tensorFlow2/perch_v2/1/assets/labels.csv"
     outside = {
         "local": {
-            "model": str(write_outside_model(project, 3)),
+            "model": str(write_outside_model(project / "mine", 3)),
             "labels": labels,
             "seen": str(touch(project / "x", "a.ogg")),
         },

@@ -140,7 +140,7 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
     assert set(arrived["library"]["files"]) == {"kitlib.json", "kitlib.whl", "kitlib_setup.py"}
     assert set(arrived["noise"]["files"]) == {"kitlib.json", f"renamed/{fingerprint('noise/night/a&b.wav')}"}
     networks = json.loads(arrived["bundle"]["files"]["bundle.json"])["networks"]
-    assert set(arrived["bundle"]["files"]) == {"bundle.json"}.union(*networks)
+    assert set(arrived["bundle"]["files"]) == {"bundle.json", *(file for member in networks for file, _ in member)}
     for kernel in kaggle.kernels.values():
         assert kernel["isPrivate"] and kernel["enableInternet"] is False and str(tmp_path) not in kernel["text"]
     assert kaggle.kernels[f"{USER}/kitlib-submission"]["enableGpu"] is False
@@ -163,7 +163,7 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
 def test_the_other_notebooks(demo, project, on_kaggle):
     """Each runs, and leaves few files."""
     Path("labels.txt").write_text("\n".join(demo.classes))
-    model = {"model": str(write_outside_model(project, len(demo.classes))), "labels": "labels.txt"}
+    model = {"model": str(write_outside_model(project / "mine", len(demo.classes))), "labels": "labels.txt"}
     outside = {"theirs": model | {"rate": 160, "window_s": 5}}
     sessions = [on_kaggle("04_pseudo_label", "labels", "new", outside=outside)]
     shutil.copytree(sessions[0].working / "runs", project / "work" / "runs")
