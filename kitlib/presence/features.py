@@ -78,8 +78,8 @@ def _crossing_rates(clips: np.ndarray, rate: int) -> np.ndarray:
     negative = clips < -CROSSING_THRESHOLD  # samples within the threshold are zero, and zero counts as positive
     crossed = np.diff(negative, axis=1, prepend=negative[:, :1])
     size = min(rate, clips.shape[1])  # a clip under a second is one segment
-    seconds = crossed[:, : clips.shape[1] // size * size].reshape(len(clips), -1, size)
-    rates = seconds[..., 1:].sum(axis=2) / size
-    return np.column_stack(
-        [summary(rates, axis=1) for summary in (np.mean, np.std, np.min, np.max)] + [crossed.mean(axis=1)]
-    )
+    counts = [
+        [np.count_nonzero(row[end - size + 1 : end]) for end in range(size, len(row) + 1, size)] for row in crossed
+    ]
+    rates, whole = np.array(counts) / size, [np.count_nonzero(row) / len(row) for row in crossed]
+    return np.column_stack([rates.mean(axis=1), rates.std(axis=1), rates.min(axis=1), rates.max(axis=1), whole])
