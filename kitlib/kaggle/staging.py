@@ -57,15 +57,15 @@ def stage(
     work = Path(values.get("work_dir") or project / "work").expanduser()
     if values.get("work_dir") and not work.is_relative_to("/kaggle"):  # what is in it may travel; its path does not
         if not work.is_dir():
-            raise KitError(
-                f"work_dir={work} does not exist here. Leave work_dir empty: on Kaggle it is /kaggle/working."
-            )
+            raise KitError(f"{work} does not exist. Leave work_dir empty: on Kaggle it is /kaggle/working.")
         values["work_dir"] = ""
     if "data_dir" in values:
         values["data_dir"] = values["data_dir"] or (values.get("edition") or {}).get("slug", Edition.slug)
     trains = {"recipe", "max_minutes"} <= set(values)
-    if trains and values.get("variations"):
-        values["variations"] = variations_to_run(values)
+    if trains and any("affordable_runs(" in cell.source for cell in notebook.cells):
+        values["variations"] = _affordable_variations(values)
+    elif trains and {"variations", "notebook"} <= set(values):
+        values["variations"] = _checked_variations(values)
     recipes = recipes_to_start(values) if trains else []
     changed = {name: value for name, value in _send(values, inputs, work, trains).items() if value != known[name]}
     attached = [*inputs.kernels, *inputs.datasets, *(dataset.id for dataset in inputs.uploads)]
@@ -105,7 +105,7 @@ def _send(values: dict[str, Any], inputs: Inputs, work: Path, trains: bool) -> d
     values = inputs.translate("", values)
     if values.get("teachers") == [] and not (values.get("outside") or inputs.kernels or inputs.datasets):
         inputs.teachers.append("blend")  # the default of 04_pseudo_label and 09_noisy_student
-    inputs.add_teachers(work, made_there=[*values.get("variations", ()), *values.get("outside", ())])
+    inputs.add_teachers(work, made_there=[*(values.get("variations") or ()), *(values.get("outside") or ())])
     if values.get("run_dirs"):  # then only these are searched
         values["run_dirs"] += [dataset.id for dataset in inputs.uploads if "-teachers-" in dataset.folder.name]
     if trains and (work / "folds.csv").exists():
@@ -113,20 +113,22 @@ def _send(values: dict[str, Any], inputs: Inputs, work: Path, trains: bool) -> d
     return values
 
 
-def variations_to_run(values: dict[str, Any]) -> dict[str, Any]:
-    """A sweep's variations, checked; or those of the quickstart's that its time can afford."""
-    if "notebook" in values:
-        if values["notebook"] and not Path(values["notebook"]).is_file():
-            return values["variations"]
-        known = defaults(read_notebook(Path(values["notebook"] or workspace.templates() / "notebooks/03_train.ipynb")))
-        return {name: check_variation(name, variation, known) for name, variation in values["variations"].items()}
-    data, sizes = (
-        Path(values["data_dir"]).expanduser(),
-        {EDITIONS[year].slug: size for year, size in _RECORDINGS.items()},
-    )
+def _affordable_variations(values: dict[str, Any]) -> dict[str, Any]:
+    """Those of the quickstart's members that it can have time for. The others' weights need not travel."""
+    sizes = {EDITIONS[year].slug: size for year, size in _RECORDINGS.items()}
+    data = Path(values["data_dir"]).expanduser()
     recordings = len(read_competition(data).recordings) if data.is_dir() else sizes.get(values["data_dir"], 0)
     affordable = workspace.affordable_runs(min(values["max_minutes"] or 10, workspace.SESSION_MINUTES), recordings)
     return dict(list(values["variations"].items())[: max(1, affordable)])
+
+
+def _checked_variations(values: dict[str, Any]) -> dict[str, Any]:
+    """A sweep's, held against its training notebook if that is at hand."""
+    trainer = Path(values["notebook"] or workspace.templates() / "notebooks" / "03_train.ipynb")
+    if not trainer.is_file():
+        return values["variations"]
+    known = defaults(read_notebook(trainer))
+    return {name: check_variation(name, variation, known) for name, variation in values["variations"].items()}
 
 
 def recipes_to_start(parameters: dict[str, Any]) -> list[Recipe]:

@@ -298,6 +298,8 @@ def test_the_quickstart_takes_only_the_weights_that_its_time_can_use(project, de
         kernel = stage("notebooks/00_quickstart.ipynb", given, USER)
         assert {path.name for path in kernel.datasets[-1].folder.glob("cache/hub/*")} == backbones
         assert len(staged(kernel)[1]["variations"]) == members
+    Path("mine.ipynb").write_text(Path("notebooks/00_quickstart.ipynb").read_text().replace("affordable_runs", "own"))
+    assert len(staged(stage("mine.ipynb", {}, USER))[1]["variations"]) == 3
 
 
 def test_an_edited_copy_of_the_competition_stops_the_run_there(mount, demo, tmp_path):
