@@ -1,7 +1,6 @@
 """Arrays that took long to compute, in one SQLite file. Each is stored at once, so that killed work goes on."""
 
 import sqlite3
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,9 +20,7 @@ class Cache:
     """`work_dir/cache/<name>.sqlite`, for any number of threads and processes. Without a folder, nothing is kept."""
 
     def __init__(self, work_dir: StrPath | None, name: str) -> None:
-        folder = Path(work_dir or "", "cache").expanduser()
-        if folder.absolute().is_relative_to(mounts.root()):  # Kaggle would keep it as output, or cannot write it
-            folder = Path(tempfile.gettempdir(), "kitlib-cache")
+        folder = mounts.scratch(Path(work_dir or "", "cache").expanduser())
         self.path, self._lock, self._store = folder / f"{name}.sqlite", threading.Lock(), None
         if work_dir:
             folder.mkdir(parents=True, exist_ok=True)

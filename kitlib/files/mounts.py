@@ -15,6 +15,11 @@ def root() -> Path:
     return Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle"))
 
 
+def scratch(folder: Path) -> Path:
+    """Where to keep what can be made again: in `folder`, unless Kaggle would keep that as output or cannot write it."""
+    return Path(tempfile.gettempdir(), f"kitlib-{folder.name}") if folder.absolute().is_relative_to(root()) else folder
+
+
 def attached() -> list[Path]:
     """The folder of each attached input. Empty anywhere but on Kaggle."""
     inputs = root() / "input"
@@ -67,7 +72,7 @@ def _under_own_names(folder: Path) -> Path:
     manifest = folder / "kitlib.json"
     if not (renamed := manifest.exists() and read_document(manifest).get("renamed")):
         return folder
-    links = Path(tempfile.gettempdir(), "kitlib-inputs", folder.name)
+    links = scratch(folder)
     for path in filter(Path.is_file, folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         link = links / relative_name(renamed.get(name, name), manifest)

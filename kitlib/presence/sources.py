@@ -12,7 +12,7 @@ from scipy import signal
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.demo import SPECIES, call
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.files import audio
+from kitlib.files import audio, mounts
 from kitlib.files.storage import StrPath, atomic_folder, refuse_inside, write_manifest
 from kitlib.files.tables import read_table, refuse_cells
 from kitlib.workspace import input_path
@@ -38,7 +38,7 @@ def open_sources(
     named = {folder.resolve(): folder for folder in others}
     listed = named.pop(competition.folder.resolve(), None)
     own = [competition] if listed or not (sets and competition.synthetic) else []
-    labelled = read_labelled(sets or [make_synthetic_sets(work / "demo-presence")])
+    labelled = read_labelled(sets or [make_synthetic_sets(mounts.scratch(work / "demo-presence"))])
     return labelled, own + [read_competition(folder) for folder in named.values()]
 
 

@@ -15,6 +15,7 @@ from torch.multiprocessing import ProcessContext
 
 from kitlib.base.errors import KitError
 from kitlib.base.parallel import usable_cores
+from kitlib.base.settings import Count, checked
 
 Result = TypeVar("Result")
 
@@ -48,9 +49,9 @@ def run_distributed(work: Callable[[World], Result], processes: int) -> Result:
             distributed.init_process_group(_backend())
             atexit.register(_leave)
         return work(World(rank, count, _device(local_rank)))
-    if processes == 1:
+    if (processes := checked("processes", processes, Count)) == 1:
         return work(World(0, 1, _device(0)))
-    if processes < 1 or (torch.cuda.is_available() and processes > torch.cuda.device_count()):
+    if torch.cuda.is_available() and processes > torch.cuda.device_count():
         raise KitError(f"processes={processes} does not fit this machine's {torch.cuda.device_count()} GPUs.")
     with tempfile.TemporaryDirectory() as folder:
         address, arrivals = f"file://{folder}/store", torch.multiprocessing.get_context("spawn").Semaphore(0)
