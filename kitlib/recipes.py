@@ -14,7 +14,7 @@ _LOCAL_PREDICTORS = ("cnn14", "resnet38")
 OWN_PREDICTORS = ("vanilla", "resnet", *_LOCAL_PREDICTORS, "tiny", "probe")
 _PROBE_SETTINGS = {
     *("predictor", "secondary_target", "balance", "soundscape_share", "pseudo_share", "n_folds", "classes", "taxa"),
-    *("noise_mix", "backgrounds", "loss", "steps", "batch_size", "learning_rate", "weight_decay", "dropout"),
+    *("backgrounds", "loss", "steps", "batch_size", "learning_rate", "weight_decay", "dropout"),
     *("validation_clips", "place", "radius_km", "distance_power"),
 }
 
@@ -41,6 +41,7 @@ class Recipe(Checked):
     predictor: str = "vanilla"
     pretrained: bool = False
     stages: Whole = 0
+    head_width: Whole = 0
     dropout: Share = 0.5
     dropout_samples: Count = 1
     drop_path: Share = 0.0
@@ -111,9 +112,6 @@ class Recipe(Checked):
             "radius_km and distance_power need a place": self.place or not (self.radius_km or self.distance_power),
             "a place needs radius_km or distance_power": not self.place or self.radius_km or self.distance_power,
             "magnitude_warp scales compression_a, which is 0": not self.magnitude_warp or self.compression_a,
-            "damping needs median='off', since the median of log magnitudes cancels it": not self.damping
-            or self.median == "off"
-            or self.compression == "power",
         }
         for rule, holds in rules.items():
             if not holds:
@@ -122,8 +120,8 @@ class Recipe(Checked):
     def replace(self, **changes: Any) -> Self:
         """A copy with `changes`. Settings that depend on them follow, and one that would do nothing is refused."""
         new, following = super().replace(**changes), dict[str, Any]()
-        if new.predictor != self.predictor:  # the cut was chosen for another network
-            following |= {"stages": 0} | ({"drop_path": 0} if new.predictor in OWN_PREDICTORS else {})
+        if new.predictor != self.predictor:  # the cut and the head were chosen for another network
+            following |= {"stages": 0, "head_width": 0} | ({"drop_path": 0} if new.predictor in OWN_PREDICTORS else {})
         changed = any(getattr(new, name) != getattr(self, name) for name in ("excerpt_s", "median", "predictor"))
         if changed and not (new.predictor in _LOCAL_PREDICTORS and new.median == "off"):
             following["context_s"] = new.excerpt_s
@@ -147,7 +145,12 @@ class Recipe(Checked):
                 ["snr_db", "backgrounds", "noise_only", "noise_rescale", "site_noise"],
             ),
             ("the paper's mixing, snr_db=[]", not self.snr_db, ["noise_rescale"]),
-            ("a timm model as predictor", self.predictor not in OWN_PREDICTORS, ["stages", "drop_path"]),
+            (
+                "median='off', since the median of logarithms cancels it",
+                self.median == "off" or self.compression == "power",
+                ["damping"],
+            ),
+            ("a timm model as predictor", self.predictor not in OWN_PREDICTORS, ["stages", "head_width", "drop_path"]),
             ("a network, and this is a probe", self.predictor != "probe", set(self.names()) - _PROBE_SETTINGS),
         ]
         return {name: what for what, holds, names in needs if not holds for name in names}
@@ -179,15 +182,15 @@ _PANNS = Recipe(
 _B0 = Recipe(
     n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
     predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
-    compression="log", compression_a=5, learn_compression=False,
+    compression="log", compression_a=5, learn_compression=False, median="smooth",
     excerpt_s=5, context_s=5, margins=False,
     balance=0.5, equal_levels=True, noise_mix=0.9, snr_db=SNR_DB, backgrounds=2000, mixup=0.5,
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
 )  # fmt: skip
 _CPU = _B0.replace(
-    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4,
+    n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, head_width=512, dropout=0.3,
     loss="softmax", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
-    soundscape_share=0.15,
+    soundscape_share=0.15, mixup=1, pitch_shift=0.06, time_mask=0.1, band_mask=0.1,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
 RECIPES = {
@@ -200,17 +203,18 @@ RECIPES = {
     "gpu": _CPU.replace(
         predictor="tf_efficientnetv2_s.in21k", backgrounds=4000, clip_gradients=10,
         n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
-        balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1, drop_path=0.15,
+        balance=0.5, secondary_target=0.5, soundscape_share=0.1, drop_path=0.15, dropout=0.2,
         steps=30_000, finish_in_time=True, batch_size=64, learning_rate=1e-3, average_weights=0.999,
         validate_every=1000, validation_clips=2000,
     ),
     "demo": _CPU.replace(
         predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce", n_folds=3,
-        snr_db=(-5, 15), backgrounds=24, steps=400, learning_rate=5e-3, validate_every=50,
+        mixup=0.5, pitch_shift=0, time_mask=0, band_mask=0, snr_db=(-5, 15), backgrounds=24,
+        steps=400, learning_rate=5e-3, validate_every=50,
     ),
     "probe": Recipe(
-        predictor="probe", loss="softmax", balance=1, secondary_target=0, soundscape_share=0.15, backgrounds=1000,
-        optimizer="adamw", schedule="cosine", steps=600, batch_size=128, learning_rate=3e-3, weight_decay=0.1,
+        predictor="probe", balance=1, secondary_target=0, soundscape_share=0.15, backgrounds=1000,
+        optimizer="adamw", schedule="cosine", steps=400, batch_size=128, learning_rate=2e-3, weight_decay=5,
         dropout=0.3, validation_clips=2000,
     ),
 }  # fmt: skip

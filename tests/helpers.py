@@ -7,7 +7,7 @@ import papermill
 ROOT = Path(__file__).parents[1]
 
 
-def run_notebook(name, folder, **parameters):
+def run_notebook(name, folder, /, **parameters):
     """Execute `name` (such as "notebooks/03_train.ipynb") in `folder`, and return all the text that it showed."""
     Path(folder).mkdir(parents=True, exist_ok=True)
     parameters = {key: str(value) if isinstance(value, Path) else value for key, value in parameters.items()}

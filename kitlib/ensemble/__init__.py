@@ -1,1 +1,1 @@
-"""From runs to a blend: held-out scores, search, comparison and pseudo-labels."""
+"""From runs to a blend: out-of-fold (OOF) predictions, the search, comparison and review."""

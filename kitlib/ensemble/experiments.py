@@ -47,7 +47,7 @@ def log_experiments(
             if row["id"] not in by_id:
                 stored.append(by_id.setdefault(row["id"], {}))
             by_id[row["id"]].update({name: _cell(value) for name, value in row.items() if not pd.isna(value)})
-        table = pd.DataFrame(stored, columns=columns).fillna("")
+        table = pd.DataFrame(stored, columns=columns, dtype=object).fillna("")
         write_table(table, path, separator)
     return table
 

@@ -17,28 +17,33 @@ from kitlib.inference.stored import Excerpt, central_excerpt
 
 
 def in_backgrounds(competition: Competition, wanted: Mapping[str, Sequence[Run]]) -> Excerpt:
-    """Each recording gets a soundscape that its runs have not seen, or made-up noise. Its name is the seed."""
+    """Each recording gets a soundscape that its runs have not seen, or else made-up noise. Its name is the seed."""
 
     @functools.cache
     def new_to(*runs: Run) -> list[str]:
         soundscapes = competition.soundscapes
-        return list(soundscapes["path"][unseen(soundscapes, frozenset().union(*(run.seen for run in runs)))])
+        return list(soundscapes["path"][unseen(soundscapes, frozenset().union(*(run.seen for run in runs)))]) or [""]
 
     def excerpt(path: str) -> tuple[object, Callable[[], np.ndarray]]:
-        seed, paths = int(fingerprint(Path(path).name), 16), new_to(*wanted[path])
-        background = paths[seed % len(paths)] if paths else ""
-        return ["mixed", background], functools.partial(_mixture, path, background, np.random.default_rng(seed))
+        choices = new_to(*wanted[path])
+        background = choices[_seed(path) % len(choices)]
+        return ["mixed", background], functools.partial(_mix, path, background)
 
     return excerpt
 
 
-def _mixture(path: str, background: str, rng: np.random.Generator) -> np.ndarray:
-    samples, gain = central_excerpt(path), 10 ** (-rng.uniform(*SNR_DB) / 20)
+def _seed(path: str) -> int:
+    return int(fingerprint(Path(path).name), 16)
+
+
+def _mix(path: str, background: str) -> np.ndarray:
+    samples, rng = central_excerpt(path), np.random.default_rng(_seed(path))
     try:
-        noise = without_events(
-            audio.loop(audio.read_excerpt(background, 0, BACKGROUND_S), BACKGROUND_S * audio.RATE), rng
-        )
+        noise = audio.loop(audio.read_excerpt(background, 0, BACKGROUND_S), BACKGROUND_S * audio.RATE)
+        noise = without_events(noise, rng)
     except AudioError:
         noise = coloured_noise(rng)
-    mixed = samples + audio.loop(noise, len(samples)) * (gain * samples.std() / max(noise.std(), 1e-9))
+    ratios = 10 ** (-rng.uniform(*SNR_DB, -(-len(samples) // len(noise))) / 20)  # a new one for each repeat
+    noise = np.outer(ratios * samples.std() / max(noise.std(), 1e-9), noise).ravel()[: len(samples)]
+    mixed = samples + noise.astype(np.float32)
     return mixed * (samples.std() / max(mixed.std(), 1e-9))

@@ -1,6 +1,7 @@
 """Out-of-fold (OOF) predictions: every file is scored only by runs that saw nothing of its site or its recordist."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,7 +22,7 @@ from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.own_step import window_table
-from kitlib.inference.postprocessing import PostProcessing, Scores, answer, member_scores
+from kitlib.inference.postprocessing import ON_PROBABILITIES, PostProcessing, Scores, answer, member_scores
 from kitlib.inference.priors import Priors, call_rates
 from kitlib.inference.run import Run
 from kitlib.inference.stored import CENTRAL_S, central_excerpt, stored_timelines
@@ -120,7 +121,7 @@ class OutOfFold:
 
     def scores(self, member: Member, rule: PostProcessing) -> Scores:
         """A member's logits for all windows of all files."""
-        key = (member, rule.pooling, rule.rivalry, rule.softmax, rule.overlap, rule.two_level, rule.species_set)
+        key = (member, _pooling_part(rule))
         if key not in self._pooled and self.parent:
             self._pooled[key] = self.parent[0].scores(member, rule).only(self.parent[1])
         elif key not in self._pooled:
@@ -154,6 +155,12 @@ class OutOfFold:
 
     def judged_by(self, metric: str) -> "OutOfFold":
         return dataclasses.replace(self, metric=metric)
+
+
+@functools.cache
+def _pooling_part(rule: PostProcessing) -> PostProcessing:
+    """Rules that agree in this give a member the same logits."""
+    return rule.without(*ON_PROBABILITIES, "combine")
 
 
 def predict_oof(

@@ -27,7 +27,7 @@ from kitlib.ensemble.tuning import (
 )
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.own_step import OwnStep, apply_step, from_source, source_of
-from kitlib.inference.postprocessing import PostProcessing, Stage, average
+from kitlib.inference.postprocessing import FOR_SUBMISSIONS, PostProcessing, Stage, average
 
 # Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
 KAGGLE_CORES, PLANNED_SHARE = 2, 0.8
@@ -78,7 +78,7 @@ def search(
 
     def make_blend(part: OutOfFold) -> Blend:
         # Without the scaling of files, which would make each of the many trials three times as slow.
-        start = untuned.replace(**{"file_floor": 0, "file_max": 0, "prior": 0} | fixed | {"combine": "logit"})
+        start = untuned.without(*FOR_SUBMISSIONS).replace(**fixed).without("combine")
         if by_hand:
             members = sorted(oof.members, key=lambda member: -by_hand[member.name])
             shares = [by_hand[member.name] for member in members]

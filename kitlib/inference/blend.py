@@ -19,6 +19,7 @@ from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath, read_document, write_document
 from kitlib.inference.postprocessing import (
     ABSENT,
+    FOR_SUBMISSIONS,
     PostProcessing,
     Scores,
     Stage,
@@ -127,8 +128,8 @@ class Blend:
         return answer(members, self.rule, self.stages[len(members) - 1], self.edition.wants_decisions)
 
     def for_people(self) -> "Blend":
-        """Without the steps for a submission only: they improve the order, but leave no probabilities to threshold."""
-        rule = self.rule.replace(file_floor=0, file_max=0, prior=0, combine="logit", softmax=bool(self.calibration))
+        """The blend whose `probabilities` can be read as such: without the steps for submissions only."""
+        rule = self.rule.without(*FOR_SUBMISSIONS).replace(softmax=bool(self.calibration))
         return dataclasses.replace(self, rule=rule, call_rates=[])
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:

@@ -163,9 +163,9 @@ class Network:
         return outputs, first + geometry.stride * np.arange(len(outputs[0]))
 
     def _run_outside(self, samples: np.ndarray, names: list[str]) -> tuple[list[np.ndarray], np.ndarray]:
-        """As few of the model's windows as cover the chunk, evenly spread. Silence fills a short one."""
+        """As few of the model's windows as cover the chunk, evenly spread. A short chunk is looped."""
         size = self.spec.geometry.receptive_field
-        samples = np.pad(samples[0], (0, max(0, size - samples.shape[1])))
+        samples = np.pad(samples[0], (0, max(0, size - samples.shape[1])), mode="wrap")
         starts = np.linspace(0, len(samples) - size, math.ceil((len(samples) - 1) / size)).astype(int)
         windows = [self.session.run(names, {self._inputs[0]: samples[None, start : start + size]}) for start in starts]
         return [np.array(output, np.float32) for output in zip(*windows)], starts + (size - 1) / 2

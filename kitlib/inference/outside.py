@@ -78,7 +78,7 @@ def import_onnx(
         )
         spec = NetworkSpec(
             classes=[*columns, *stand_ins], sha256=file_digest(scratch / "model.onnx"),
-            features=Spectrogram(rate=int(rate)), sharpness=[1.0],
+            features=Spectrogram(rate=int(rate)), sharpness=[-1.0],
             geometry=Geometry(size, size, 0), context_s=window_s, margin_s=0.0, excerpt_s=window_s,
             output=output, embedding=embedding, columns=list(columns.values()), relatives=list(stand_ins.values()),
             probabilities=probabilities, softmax=softmax,

@@ -17,6 +17,8 @@ _QUIET_ODDS = 0.05  # of all classes together, where none calls
 _FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
 _SPECIES_HOP = SPECIES_WINDOWS // 2  # they overlap by half
+ON_PROBABILITIES = ("file_floor", "smoothing", "file_max", "prior")  # the steps of `probabilities`
+FOR_SUBMISSIONS = ("file_floor", "file_max", "prior", "combine")  # they improve the order, but leave no probabilities
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,10 @@ class PostProcessing(Checked):
     @property
     def keeps_order(self) -> bool:
         """Whether probabilities are in the order of their logits."""
-        return not (self.file_floor or self.smoothing or self.file_max or self.prior)
+        return not any(getattr(self, step) for step in ON_PROBABILITIES)
+
+    def without(self, *steps: str) -> "PostProcessing":
+        return self.replace(**{step: getattr(PostProcessing, step) for step in steps})
 
     def logits(self, timeline: Timeline) -> np.ndarray:
         """(entries, classes), as the rule reads them from a timeline."""

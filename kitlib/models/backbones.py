@@ -14,7 +14,7 @@ _EFFICIENTVIT = ("efficientvit_b", "efficientvit_l")
 
 
 class Predictor(nn.Module):
-    """A `body`, a `head` that starts with dropout, and a 1x1 `classifier`.
+    """A `body`, a `head` with dropout, and a 1x1 `classifier`.
 
     With `dropout_samples` above 1, training repeats the batch that often before the head (multi-sample dropout).
     """
@@ -108,11 +108,19 @@ def _add_drop_path(body: nn.Module, rate: float) -> None:
 
 
 def timm_backbone(
-    name: str, outputs: int, bands: int, pretrained: bool, dropout: float, drop_path: float, stages: int
+    name: str,
+    outputs: int,
+    bands: int,
+    pretrained: bool,
+    dropout: float,
+    drop_path: float,
+    stages: int,
+    head_width: int = 0,
 ) -> Predictor:
     """Any convolutional timm model, with a 1x1 classifier in place of its own.
 
     Unless `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
+    A `head_width` puts a layer of that many channels first, which spans all rows and so knows a call's pitch.
     """
     # TensorFlow's padding depends on the input's length, and would move the time stamps with it.
     options: dict[str, Any] = {"pad_type": ""} if name.startswith("tf_") else {}
@@ -141,6 +149,10 @@ def timm_backbone(
         raise KitError(f"{name!r} does not take spectrograms of any length: {error}") from error
     if len(short) != 4 or short[:3] != long[:3]:
         raise KitError(f"{name!r} is not convolutional: it gives no map of (channels, rows, steps).")
-    predictor = Predictor(body.train(), nn.Dropout(dropout), short[1], outputs)
+    head: nn.Module = nn.Dropout(dropout)
+    if head_width:
+        across_rows = nn.Conv2d(short[1], head_width, (short[2], 1), bias=False)
+        head = nn.Sequential(across_rows, nn.BatchNorm2d(head_width), nn.SiLU(), head)
+    predictor = Predictor(body.train(), head, head_width or short[1], outputs)
     predictor.classifier.weight.data *= 0.1  # so that the first gradients do not wreck pretrained layers
     return predictor

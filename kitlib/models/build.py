@@ -76,7 +76,7 @@ def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> backbone
     else:
         check_choice("predictor", name.split(".")[0], [*PREDICTORS, *timm.list_models()])
         predictor = backbones.timm_backbone(
-            name, outputs, recipe.bands, pretrained, recipe.dropout, recipe.drop_path, recipe.stages
+            name, outputs, recipe.bands, pretrained, recipe.dropout, recipe.drop_path, recipe.stages, recipe.head_width
         )
     if name not in PREDICTORS or name == "tiny":  # the paper's networks keep PyTorch's initialisation
         nn.init.constant_(predictor.classifier.bias, -math.log(outputs))  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from kitlib.spectrogram import Spectrogram, mel_filters
 
-_SMOOTH_REACH = 0.2  # of the mel range, to either side
+_SMOOTH_REACH, _STEADY_SHARE = 0.2, 1 / 3  # the reach is of the mel range, to either side
 
 
 class FrontEnd(nn.Module):
@@ -15,7 +15,7 @@ class FrontEnd(nn.Module):
     ----------
     compression : "power" is x^sigmoid(a), "log" is ln(1 + 10^a x). `a` is learnt if `learn_a`.
     median : "on" subtracts each band's median over time; "offset" then restores the maximum; "off".
-        "smooth" first averages the medians over neighbouring bands, which leaves a steady chorus standing.
+        "smooth" leaves a third of what a median rises over its neighbours', so that a steady chorus still shows.
     rescale : (gain, offset) after compression, to imitate the decibels that a pretrained model knows.
     pitch_shift, magnitude_warp : in training, the mel range and `a` are scaled by 1 ± up to this, per example.
     damping : in training, the share of examples whose high frequencies are lowered.
@@ -23,7 +23,7 @@ class FrontEnd(nn.Module):
 
     window: Tensor
     filters: Tensor
-    neighbours: Tensor
+    smoothing: Tensor
 
     def __init__(
         self,
@@ -46,7 +46,8 @@ class FrontEnd(nn.Module):
         self.register_buffer("filters", torch.tensor(features.filters), persistent=False)
         height = torch.linspace(0, 1, features.bands)
         nearness = (_SMOOTH_REACH - (height - height[:, None]).abs()).clamp(min=0)
-        self.register_buffer("neighbours", nearness / nearness.sum(1, keepdim=True), persistent=False)
+        smoothing = torch.eye(features.bands).lerp(nearness / nearness.sum(1, keepdim=True), _STEADY_SHARE)
+        self.register_buffer("smoothing", smoothing, persistent=False)
 
     def forward(self, waves: Tensor) -> Tensor:
         return self.normalise(self.mel(waves))
@@ -84,7 +85,7 @@ class FrontEnd(nn.Module):
             return original
         # Compression keeps the order of values, so the median can be taken before it.
         floor = self.compress(mel.median(2, keepdim=True).values if median is None else median, a)
-        denoised = compressed - (self.neighbours @ floor if self.median == "smooth" else floor)
+        denoised = compressed - (self.smoothing @ floor if self.median == "smooth" else floor)
         return denoised + (_peak(original) - _peak(denoised)) if self.median == "offset" else denoised
 
     def compress(self, mel: Tensor, a: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""A probe: a linear head on a teacher's stored embeddings."""
+"""A probe: a linear head on a teacher's stored embeddings. It starts as the teacher's own, and decays towards that."""
 
 import dataclasses
 import math
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,39 +14,51 @@ from kitlib.inference.network import NetworkSpec, pack_head
 from kitlib.recipes import Recipe
 from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip
-from kitlib.training.dataset import Dataset
+from kitlib.training.dataset import Dataset, Pool
 from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown, softmax
 from kitlib.training.teacher import Teacher
 
 _BAG = 4  # windows of a recording that share its label, pooled by log-mean-exp
 _VALIDATIONS = 6
+_MOST_WINDOWS, _RIDGE = 30_000, 0.01  # for finding the teacher's head
+_KNOWN_PACE = 0.2  # how fast a class moves that the teacher knows already
 
 
-class _Embeddings:
-    """All of a teacher's windows in one table, standardised as they are drawn."""
+class _Windows:
+    """All of a teacher's windows in one table. Embeddings are standardised as they are drawn."""
 
     def __init__(self, teacher: Teacher) -> None:
-        self.window_s, counts = teacher.window_s, [len(own) for own in teacher.embeddings.values()]
-        self.spans = {
-            path: (end - count, count) for path, count, end in zip(teacher.embeddings, counts, np.cumsum(counts))
-        }
-        self.values = torch.from_numpy(np.concatenate(list(teacher.embeddings.values())))
-        sample = self.values[:: 1 + len(self.values) // 20_000].float()
+        self.teacher, counts = teacher, [len(own) for own in teacher.embeddings.values()]
+        self.spans = dict(zip(teacher.embeddings, zip(np.cumsum([0, *counts]), counts)))
+        self.embeddings = torch.from_numpy(np.concatenate(list(teacher.embeddings.values())))
+        sample = self.embeddings[:: 1 + len(self.embeddings) // _MOST_WINDOWS].float()
         self.mean, self.scale = sample.mean(0), sample.var(0, correction=0).mean().sqrt().clamp(min=1e-6)
 
-    def rows(self, clips: list[Clip]) -> Tensor:
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return (self.embeddings[rows].float() - self.mean) / self.scale
+
+    def of(self, clips: Sequence[Clip]) -> Tensor:
         """(clips, 2): the first row of each, and how many it has; none if its file could not be read."""
-        spans = []
+        spans, window_s = [], self.teacher.window_s
         for path, start, end in clips:
             first, count = self.spans.get(path, (0, 0))
-            skipped = min(count, round(start / self.window_s))
-            spans.append((first + skipped, math.ceil(min(count, end / self.window_s) - 1e-6) - skipped))
+            skipped = min(count, round(start / window_s))
+            spans.append((first + skipped, math.ceil(min(count, end / window_s)) - skipped))
         return torch.tensor(spans, dtype=torch.long).reshape(-1, 2).clamp(min=0)
 
-    def bags(self, rows: Tensor) -> Tensor:
+    def bags(self, spans: Tensor) -> Tensor:
         """(clips, _BAG, dimensions): random windows of each clip."""
-        drawn = rows[:, :1] + (torch.rand(len(rows), _BAG) * rows[:, 1:]).long()
-        return (self.values[drawn].float() - self.mean) / self.scale
+        return self[spans[:, :1] + (torch.rand(len(spans), _BAG) * spans[:, 1:]).long()]
+
+    def teachers_head(self, clips: Sequence[Clip]) -> tuple[Tensor, Tensor]:
+        """(dimensions, classes) weights and (classes,) biases that give the teacher's logits, by ridge regression."""
+        rows = torch.cat([torch.arange(first, first + count) for first, count in self.of(clips).tolist()])
+        rows, known = rows[torch.randperm(len(rows))[:_MOST_WINDOWS]], torch.from_numpy(self.teacher.known)
+        inputs, logits = self[rows], torch.from_numpy(np.concatenate(list(self.teacher.logits.values())))[rows].float()
+        centred = inputs - inputs.mean(0)
+        covariance = centred.T @ centred + _RIDGE * len(rows) * torch.eye(len(self.mean))
+        weights = torch.linalg.solve(covariance, centred.T @ logits) * known
+        return weights, (logits.mean(0) - inputs.mean(0) @ weights).where(known, -math.log(len(known)))
 
 
 def fit_probe(
@@ -53,36 +66,31 @@ def fit_probe(
 ) -> tuple[NetworkSpec, TrainingState]:
     """The probe, as a way to read the embedding that `reader` describes, and its history."""
     torch.manual_seed(seed)
-    began, state, table = time.monotonic(), TrainingState(), _Embeddings(teacher)
-    rows = table.rows([clip for pool in dataset.pools for clip in pool.clips])
-    targets, weights = (
-        torch.from_numpy(np.concatenate(parts, dtype=np.float32))
-        for parts in zip(*((pool.targets, pool.weights) for pool in dataset.pools))
-    )
-    chances = np.concatenate(
-        [share * pool.chances / pool.chances.sum() for pool, share in zip(dataset.pools, dataset.shares)]
-    )
-    drawable, backgrounds = torch.from_numpy(chances) * (rows[:, 1] > 0), table.rows(dataset.noise.soundscapes)
-    backgrounds, is_steady = backgrounds[backgrounds[:, 1] > 0], torch.from_numpy(dataset.noise.steady_classes.copy())
-    head = nn.Linear(len(table.mean), len(dataset.classes))
-    nn.init.zeros_(head.weight)
-    nn.init.constant_(head.bias, -math.log(len(dataset.classes)))
-    groups: list[dict] = [{"params": head.weight}, {"params": head.bias, "weight_decay": 0}]
+    began, state, windows, pools = time.monotonic(), TrainingState(), _Windows(teacher), dataset.pools
+    spans = windows.of(clips := [clip for pool in pools for clip in pool.clips])
+    targets = torch.from_numpy(np.concatenate([pool.targets for pool in pools], dtype=np.float32))
+    weights = torch.from_numpy(np.concatenate([pool.weights for pool in pools], dtype=np.float32))
+    chances = np.concatenate([share * pool.chances / pool.chances.sum() for pool, share in zip(pools, dataset.shares)])
+    drawable = torch.from_numpy(chances) * (spans[:, 1] > 0)
+    pace = torch.where(torch.from_numpy(teacher.known), _KNOWN_PACE, 1)
+    start, start_bias = windows.teachers_head(clips + dataset.noise.soundscapes)
+    change, bias = nn.Parameter(torch.zeros_like(start)), nn.Parameter(start_bias)
+    groups: list[dict] = [{"params": change}, {"params": bias, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay)
 
-    def pooled(bags: Tensor) -> Tensor:
-        return head(bags).logsumexp(1) - math.log(_BAG)
+    def logits_of(bags: Tensor, dropout: float = 0) -> Tensor:
+        local = bags @ start + nn.functional.dropout(bags, dropout) @ (pace * change) + bias
+        return local.logsumexp(1) - math.log(_BAG)
+
+    @torch.no_grad()
+    def validate(pool: Pool) -> tuple[float | None, float | None]:
+        readable = (held := windows.of(pool.clips))[:, 1] > 0
+        return held_out_scores(loss, logits_of(windows.bags(held[readable])), torch.from_numpy(pool.targets)[readable])
 
     while state.done < 1:
         drawn = drawable.multinomial(recipe.batch_size, replacement=True)
-        bags, labels = table.bags(rows[drawn]), targets[drawn]
-        if len(backgrounds):  # a mixture's embedding lies about between those of its parts
-            shares = (2 * torch.rand(len(bags), 1) - 0.5).clamp(min=0) / 1.5 * recipe.noise_mix
-            bags = bags.lerp(table.bags(backgrounds[torch.randint(len(backgrounds), (len(bags),))]), shares[..., None])
-            labels = labels.masked_fill(is_steady & (labels == 0) & (shares > 0), torch.nan)
-        value = (
-            ignoring_unknown(loss, pooled(nn.functional.dropout(bags, recipe.dropout)), labels) * weights[drawn]
-        ).mean()
+        logits = logits_of(windows.bags(spans[drawn]), recipe.dropout)
+        value = (ignoring_unknown(loss, logits, targets[drawn]) * weights[drawn]).mean()
         if not value.isfinite():
             raise KitError(f"The loss became {value.item()} at step {state.step}. Try a lower learning_rate.")
         for group in optimizer.param_groups:
@@ -90,20 +98,11 @@ def fit_probe(
         optimizer.zero_grad()
         value.backward()
         optimizer.step()
-        state.step, state.loss_sum, state.done = (
-            state.step + 1,
-            state.loss_sum + value.item(),
-            (state.step + 1) / recipe.steps,
-        )
+        state.step, state.loss_sum = state.step + 1, state.loss_sum + value.item()
+        state.done = state.step / recipe.steps
         if state.done >= 1 or state.step % math.ceil(recipe.steps / _VALIDATIONS) == 0:
-            held = table.rows(dataset.validation.clips)
-            with torch.no_grad(), torch.random.fork_rng([]):
-                logits, truth = (
-                    pooled(table.bags(held[held[:, 1] > 0])),
-                    torch.from_numpy(dataset.validation.targets)[held[:, 1] > 0],
-                )
-            state.record(recipe, state.mean_loss, *held_out_scores(loss, logits, truth))
+            state.record(recipe, state.mean_loss, *validate(dataset.validation))
     state.seconds = time.monotonic() - began
-    linear = (head.weight / table.scale).detach()
-    packed = pack_head(linear.numpy(), (head.bias.detach() - linear @ table.mean).numpy())
-    return dataclasses.replace(reader, classes=dataset.classes, head=packed, softmax=loss is softmax), state
+    linear = (start + pace * change.detach()) / windows.scale
+    head = pack_head(linear.T.numpy(), (bias.detach() - windows.mean @ linear).numpy())
+    return dataclasses.replace(reader, classes=dataset.classes, head=head, softmax=loss is softmax), state

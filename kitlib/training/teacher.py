@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import expit, logit
 
 from kitlib.base.errors import KitError, check_choice
 from kitlib.competition.folds import Fold
@@ -84,11 +85,12 @@ def _equal_blend(competition: Competition, runs: Sequence[Run], names: Sequence[
 
 @dataclass(frozen=True)
 class Teacher:
-    """By path: `embeddings` (windows, dimensions) and `soft_labels` (windows, the student's classes), as float16."""
+    """By path: `embeddings` (windows, dimensions) and `logits` (windows, the student's classes), as float16."""
 
     window_s: float
     embeddings: dict[str, np.ndarray]
-    soft_labels: dict[str, np.ndarray]
+    logits: dict[str, np.ndarray]
+    known: np.ndarray  # (classes,), a mask
 
     @classmethod
     def consult(
@@ -96,10 +98,15 @@ class Teacher:
     ) -> "Teacher":
         """The embeddings are those of the first run."""
         window_s, reader = teachers.blend.edition.window_s, embedder(teachers.runs[0])
-        columns, teacher = [teachers.blend.classes.index(name) for name in classes], cls(window_s, {}, {})
+        columns, teacher = (
+            [teachers.blend.classes.index(name) for name in classes],
+            cls(window_s, {}, {}, np.isin(classes, teachers.known_classes)),
+        )
         for path, timelines in stored_timelines(dict.fromkeys(paths, [*teachers.runs, reader]), work_dir, window_s):
             teacher.embeddings[path] = window_embeddings(timelines[reader], window_s)
-            teacher.soft_labels[path] = teachers.probabilities(path, timelines)[:, columns].astype(np.float16)
+            teacher.logits[path] = (
+                logit(teachers.probabilities(path, timelines)[:, columns]).clip(-20, 20).astype(np.float16)
+            )
         if not teacher.embeddings:
             raise KitError("The teacher could read none of the recordings.")
         return teacher
@@ -116,9 +123,8 @@ class Teacher:
         starts = np.arange(len(self.embeddings[path])) * self.window_s
         overlaps = (np.minimum(starts + self.window_s, end_s) - np.maximum(starts, start_s)).clip(min=0)
         rows, shares = np.flatnonzero(overlaps), overlaps[overlaps > 0] / max(1e-9, overlaps.sum())
-        return _unit(shares @ (_unit(self.embeddings[path][rows]) - self.mean_direction)), shares @ self.soft_labels[
-            path
-        ][rows]
+        embedding = _unit(shares @ (_unit(self.embeddings[path][rows]) - self.mean_direction))
+        return embedding, shares @ expit(self.logits[path][rows].astype(np.float32)) * self.known
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ def test_the_survivors_of_removal_are_equal_and_cut_at_the_time_limit():
 
 @pytest.mark.parametrize("median", ["on", "offset"])
 def test_damping_is_refused_where_the_median_would_cancel_it(median):
-    with pytest.raises(kitlib.KitError, match="damping needs median='off'"):
+    with pytest.raises(kitlib.KitError, match="damping does nothing .* needs median='off'"):
         kitlib.get_recipe("b0", median=median, damping=0.5)
 
 

@@ -256,3 +256,32 @@ import os, sys, kitlib.inference.submit, kitlib.workspace
 print(os.environ["ORT_DISABLE_TELEMETRY"], *{"torch", "timm", "kaggle", "sklearn", "matplotlib"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], env={}, text=True).strip() == "1"
+
+
+def test_a_worker_that_cannot_be_replaced_leaves_the_others_working(demo, bundle, data, tmp_path, monkeypatch, capsys):
+    for name in ("a-crash", "b", "c", "d"):
+        shutil.copy(demo.recordings["path"][0], data / f"test_soundscapes/{name}.ogg")
+    monkeypatch.setenv("DEAD_STARTS", str(tmp_path / "crashed"))
+    monkeypatch.setattr(submit, "Scorer", FaultyScorer)
+    monkeypatch.setattr(submit, "usable_cores", lambda: 2)
+    write_submission(bundle, data, tmp_path / "out.csv")
+    assert "Scored 3 of 4 files" in capsys.readouterr().out and "failed start" in (tmp_path / "crashed").read_text()
+
+
+def test_a_long_file_among_short_ones_is_not_taken_for_hung(bundle, data, tmp_path, monkeypatch, capsys):
+    for name, seconds in {"a": 1, "b-slow": 600}.items():
+        soundfile.write(data / f"test_soundscapes/{name}.flac", np.zeros(8000 * seconds), 8000)
+    monkeypatch.setattr(submit, "Scorer", FaultyScorer)
+    monkeypatch.setattr(submit, "usable_cores", lambda: 1)
+    monkeypatch.setattr(deadline, "_HUNG_FACTOR", 0)
+    monkeypatch.setattr(deadline, "_HUNG_AT_LEAST_S", 0.5)
+    write_submission(bundle, data, tmp_path / "out.csv")
+    assert "Scored 2 of 2 files" in capsys.readouterr().out
+
+
+def test_the_dry_run_tries_ones_own_step_and_the_hidden_run_survives_it(demo, bundle, data, tmp_path, capsys):
+    with pytest.raises(KitError, match="postprocess failed: KeyError"):
+        write_submission(bundle, data, tmp_path / "out.csv", postprocess=lambda table: table["season"])
+    shutil.copy(demo.recordings["path"][0], data / "test_soundscapes")
+    table = write_submission(bundle, data, tmp_path / "out.csv", postprocess=lambda table: table["season"])
+    assert table["0123"][0] > 0.3 and "The submission is without it" in capsys.readouterr().err

@@ -1,0 +1,106 @@
+"""Frozen folds, and what they leave to learn from."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kitlib
+from kitlib import KitError
+from kitlib.competition.split import with_folds
+from kitlib.training.dataset import build_dataset
+
+
+def made_up(demo, seed, count):
+    rng = np.random.default_rng(seed)
+    ids = [f"XC{seed}-{number}" for number in range(count)]
+    rows = demo.recordings.sample(count, replace=True, random_state=seed).reset_index(drop=True)
+    return rows.assign(
+        id=ids, filename=[f"a/{name}.ogg" for name in ids], author=rng.integers(0, 60 + 40 * seed, count).astype(str)
+    )
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_new_and_relabelled_recordings_move_no_others(demo, tmp_path, seed):
+    path, old = tmp_path / "folds.csv", made_up(demo, 0, 448)
+    before = with_folds(dataclasses.replace(demo, recordings=old), 5, path)
+    changed = pd.concat([made_up(demo, seed, 30), old.assign(primary_label=["lowowl", *old["primary_label"][1:]])])
+    after = with_folds(dataclasses.replace(demo, recordings=changed.reset_index(drop=True)), 5, path)
+    assert list(after.recordings["fold"][30:]) == list(before.recordings["fold"])
+    assert (after.recordings.groupby("author")["fold"].nunique() == 1).all() and len(pd.read_csv(path)) == 478 + 12
+    assert with_folds(demo, 3, path).recordings["fold"].equals(with_folds(demo, 3).recordings["fold"])
+
+
+def test_a_new_site_joins_and_a_new_file_follows_its_site(demo, tmp_path):
+    early = demo.soundscapes[demo.soundscapes["site"] != "S03"][1:]
+    before = with_folds(dataclasses.replace(demo, soundscapes=early), 3, tmp_path / "folds.csv").soundscapes
+    after = with_folds(demo, 3, tmp_path / "folds.csv").soundscapes
+    assert after["fold"][before.index].equals(before["fold"]) and (after.groupby("site")["fold"].nunique() == 1).all()
+    assert set(after["fold"]) == {0, 1}
+
+
+def test_a_teams_own_split_holds_for_every_recipe(demo, tmp_path):
+    folds = demo.recordings["author"].str[-1].astype(int) % 4
+    pd.DataFrame({"Fold": folds, "Filename": demo.recordings["id"], "why": "ours"}).to_csv(
+        tmp_path / "folds.csv", sep=";", index=False
+    )
+    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2)
+    run = kitlib.train(demo, recipe, tmp_path / "runs/a", fold=3)
+    assert list(demo.recordings["id"].isin(run.seen)) == list(folds != 3)
+    assert (pd.read_csv(tmp_path / "folds.csv")["why"] == "ours").sum() == len(folds)
+    with pytest.raises(KitError, match="fold must be 0 to 3"):
+        kitlib.train(demo, recipe, tmp_path / "runs/b", fold=4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [("SYN000,1.5", "line 2: fold '1.5' is not a fold"), ("SYN000,1\nx/SYN000.ogg,2", "line 3.*two folds")],
+)
+def test_a_faulty_split_names_its_line(demo, tmp_path, rows, message):
+    (tmp_path / "folds.csv").write_text(f"filename,fold\n{rows}\n")
+    with pytest.raises(KitError, match=message):
+        with_folds(demo, 3, tmp_path / "folds.csv")
+
+
+@pytest.mark.parametrize("recipe", ["cpu", "gpu", "b0", "vanilla"])
+def test_every_class_of_2026_that_has_a_label_is_learnt(real_data, demo, recipe):
+    competition = kitlib.read_competition(real_data / "editions/birdclef-2026")
+    recorded = [name for name in competition.classes if "son" not in name[5:8]]  # its train.csv is not at hand
+    competition = dataclasses.replace(
+        competition,
+        recordings=made_up(demo, 0, 500).assign(primary_label=np.resize(recorded, 500), secondary_labels=[()] * 500),
+    )
+    labelled = set(competition.recordings["primary_label"]).union(*competition.windows["labels"])
+    dataset = build_dataset(competition, kitlib.get_recipe(recipe), 0)
+    taught = np.any([pool.targets.max(axis=0) == 1 for pool in dataset.pools], axis=0)
+    assert set(np.array(dataset.classes)[taught]) >= labelled & set(competition.classes) and "47158son15" in labelled
+    judged = competition.windows[~competition.windows["file"].str[:-4].isin(dataset.seen)]
+    assert recipe != "cpu" or len(set().union(*judged["labels"])) > 25
+
+
+@pytest.mark.parametrize("fold", range(3))
+def test_the_only_site_of_a_class_and_its_only_mention_always_train(demo, fold):
+    recordings = demo.recordings[~demo.recordings["primary_label"].isin(["0123", "yelmon"])].reset_index(drop=True)
+    recordings["secondary_labels"] = [("yelmon",), *[()] * (len(recordings) - 1)]
+    labels = [
+        tuple(set(names) - {"yelmon"} - ({"0123"} if "S02" not in file else set()))
+        for file, names in demo.windows[["file", "labels"]].to_numpy()
+    ]
+    competition = dataclasses.replace(demo, recordings=recordings, windows=demo.windows.assign(labels=labels))
+    dataset = build_dataset(competition, kitlib.get_recipe("b0", n_folds=3, secondary_target=0), fold)
+    assert dataset.classes == demo.classes and np.maximum(*(pool.targets.max(axis=0) for pool in dataset.pools)).all()
+
+
+def test_windows_are_drawn_evenly_over_classes_and_sites(demo):
+    labels = [
+        ("lowowl",) if "S01" in file or start == 0 else ("falwar",)
+        for file, start in demo.windows[["file", "start"]].to_numpy()
+    ]
+    pool = build_dataset(
+        dataclasses.replace(demo, windows=demo.windows.assign(labels=labels)), kitlib.get_recipe("demo"), "all"
+    ).pools[1]
+    sites = [Path(clip.path).name.split("_")[3] for clip in pool.clips]
+    drawn = pd.Series(pool.chances / pool.chances.sum()).groupby([pool.targets.argmax(axis=1), sites]).sum()
+    assert drawn.tolist() == pytest.approx([1 / 4] * 2 + [1 / 6] * 3)

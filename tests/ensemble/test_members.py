@@ -1,0 +1,219 @@
+"""Which runs are one member, and how unlike members blend."""
+
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit, logit
+from simulated import simulated
+
+import kitlib
+from kitlib import KitError, plots
+from kitlib.ensemble.members import join_folds
+from kitlib.ensemble.tuning import calibrate, fit
+from kitlib.inference.blend import Blend
+from kitlib.inference.postprocessing import PostProcessing
+from kitlib.inference.priors import Priors
+from kitlib.training.pseudo_labels import PseudoLabels
+
+BRIEF = kitlib.get_recipe("demo", steps=2, batch_size=2, validation_clips=2, backgrounds=2)
+
+
+def names(groups):
+    return sorted([run.name for run in own] for own in groups.values())
+
+
+def test_only_one_experiment_is_joined_and_member_names_it(demo, trained, tmp_path):
+    teachers, recipe = kitlib.find_runs(trained), BRIEF.replace(pseudo_share=0.3)
+    rounds = [
+        kitlib.pseudo_label(demo, teachers, [name], work_dir=trained).save(tmp_path / "pseudo_labels")
+        for name in ("first", "second", "first")
+    ]
+    assert [folder.name for folder in rounds] == ["pseudo_labels", "pseudo_labels-2", "pseudo_labels"]
+    plan = {"round1-0": (0, rounds[0]), "round2-0": (0, rounds[1]), "round2-all": ("all", rounds[1])}
+    runs = [
+        kitlib.train(demo, recipe, tmp_path / "runs" / name, fold=fold, pseudo_labels=labels)
+        for name, (fold, labels) in plan.items()
+    ]
+    assert [
+        kitlib.workspace.pseudo_labels_for(tmp_path / "runs" / name, tmp_path) for name in ("round1-0", "new")
+    ] == rounds[:2]
+    table = kitlib.search(kitlib.predict_oof(demo, runs, tmp_path), weights={"round1-0": 2, "round2-all": 1}).table()
+    assert table[["weight", "scored by", "ships"]].to_numpy().tolist() == [
+        [2, "round1-0", "round1-0"],
+        [1, "round2-0", "round2-all"],
+    ]
+
+    fewer = dataclasses.replace(demo, recordings=demo.recordings[1:])
+    other = kitlib.train(fewer, recipe, tmp_path / "runs/fewer-all", fold="all", pseudo_labels=rounds[0])
+    assert names(join_folds([runs[0], other])) == [["fewer-all"], ["round1-0"]]
+    named = [
+        kitlib.train(data, recipe, run.folder, fold=run.info["fold"], pseudo_labels=rounds[0], member="ours")
+        for data, run in [(demo, runs[0]), (fewer, other)]
+    ]
+    assert join_folds(named) == {"ours": named}
+    with pytest.raises(KitError, match="'ours' has one fold twice"):
+        join_folds([*named, kitlib.Run(tmp_path / "twin", named[0].info)])
+
+
+def test_format_1_runs_are_not_joined_by_name_order(tmp_path):
+    plan = {"round1-0": 0, "round2-0": 0, "round2-all": "all"}
+    runs = [
+        kitlib.Run(tmp_path / name, {"family": "one", "fold": fold, "state": "finished"}) for name, fold in plan.items()
+    ]
+    assert names(join_folds(runs)) == [[name] for name in plan] and len(join_folds(runs[1:])) == 1
+
+
+def test_a_blend_of_all_folds_teaches_fold_by_fold_and_a_kill_loses_no_scoring(demo, tmp_path, monkeypatch, capsys):
+    runs = [kitlib.train(demo, BRIEF, tmp_path / f"runs/t{fold}", fold=fold) for fold in (0, 1, "all")]
+    blend = kitlib.search(kitlib.predict_oof(demo, runs, tmp_path))
+    labels = PseudoLabels.load(
+        kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).save(tmp_path / "labels"), demo.classes
+    )
+    assert [labels.for_fold(fold).teachers for fold in (0, 1, 2, "all")] == [["t0"], ["t1"], ["tall"], ["tall"]]
+    assert "Fold 1 is labelled by t1. Labelled sites that can still judge a student: S03" in capsys.readouterr().out
+    student = kitlib.train(
+        demo, BRIEF.replace(pseudo_share=0.3), tmp_path / "runs/s", fold=1, pseudo_labels=tmp_path / "labels"
+    )
+    assert set(kitlib.predict_oof(demo, [student], tmp_path).files["site"]) == {"S03"}
+    monkeypatch.delattr("kitlib.inference.network.Network.run_for")
+    assert kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).digest == labels.digest
+
+
+def test_a_specialist_counts_for_its_classes_and_a_foreign_run_stops_nothing(demo, trained, tmp_path):
+    frogs = kitlib.train(
+        demo, kitlib.get_recipe("demo", steps=40, taxa="amphibia", classes=["47158SON01"]), tmp_path / "frogs"
+    )
+    first = kitlib.Run.open(trained / "runs/first")
+    foreign = kitlib.Run(
+        tmp_path / "pretrained",
+        first.info | {"family": "x", "network": first.info["network"] | {"classes": list("abcdefgh")}},
+    )
+    shutil.copytree(first.folder, foreign.folder)
+    runs = [first, frogs, foreign]
+    table = kitlib.run_table(demo, runs, tmp_path)
+    assert frogs.spec.classes == ["0123", "47158son01"] and table.loc["frogs", "AUC"] > 0.8
+    assert table.loc["frogs", "AUC"] == table.loc["frogs", ["AUC Amphibia", "AUC Insecta"]].mean()
+    oof = kitlib.predict_oof(demo, runs, tmp_path)
+    assert "pretrained is left out" in oof.notes[0]
+    both, alone = (oof.answer(Blend.of(demo, members, PostProcessing())) for members in (oof.members, oof.members[:1]))
+    assert list(np.isclose(both, alone).all(axis=0)) == [False, False, *[True] * 6]
+    with pytest.raises(KitError, match="Did you mean 'Amphibia'"):
+        kitlib.train(demo, BRIEF.replace(taxa=["amphibians"]), tmp_path / "x")
+
+
+def test_the_only_member_that_knows_a_class_is_shipped_though_it_scores_badly():
+    oof = simulated([("good", 1, 3), ("poor", 1, -3)])
+    for lines in oof.timelines[oof.members[0]]:
+        lines[0] = dataclasses.replace(lines[0], classes=[*lines[0].classes[:-1], "foreign"])
+    oof.windows["labels"] = [tuple(set(labels) - {"c5"}) for labels in oof.windows["labels"]]
+    blend = kitlib.search(oof)
+    assert blend.stages[-1].weights == [1, 0.01] and blend.report["tuning_scores"][1] > 0.95
+
+
+def test_members_of_different_scales_blend_like_standardised_ones():
+    oof = simulated([("a", 1, 1), ("b", 1, 1)])
+    plain = fit(oof, oof.members, PostProcessing())[1]
+    scaled = [[dataclasses.replace(line, logits=10 * line.logits + 5)] for (line,) in oof.timelines[oof.members[1]]]
+    for spread, loses in [(10, False), (1, True)]:
+        members = [oof.members[0], dataclasses.replace(oof.members[1], spread=spread)]
+        other = dataclasses.replace(oof, timelines=dict(zip(members, [oof.timelines[members[0]], scaled])), _pooled={})
+        assert (fit(other, members, PostProcessing())[1] < plain - 0.001) == loses
+
+
+def test_spreads_are_measured_for_unlike_members_only(demo, trained, tmp_path):
+    runs = kitlib.find_runs(trained)
+    assert [member.spread for member in kitlib.predict_oof(demo, runs, trained).members] == [1, 1]
+    fresh = kitlib.train(demo, BRIEF.replace(loss="softmax"), tmp_path / "fresh")
+    learnt, flat = (member.spread for member in kitlib.predict_oof(demo, [runs[0], fresh], tmp_path).members)
+    assert learnt > 3 * flat > 0
+
+
+def test_calibration_recovers_the_true_odds():
+    oof = simulated([("a", 1, 3)], files=300)  # each logit is a third of its likelihood ratio's logarithm
+    assert calibrate(oof, Blend.of(oof.competition, oof.members, PostProcessing())) == pytest.approx(
+        [3, logit(0.2)], abs=0.2
+    )
+
+
+def test_one_call_is_not_several_likely_classes():
+    oof = simulated([("a", 1, 0)], files=1)
+    (line,) = oof.timelines[oof.members[0]][0]
+    line.logits[:] = [12, 10, 9, 0, 0, 0]
+    oof.timelines[oof.members[0]][0] = [dataclasses.replace(line, softmax=True)]
+    people = Blend.of(oof.competition, oof.members, PostProcessing()).for_people()
+    shown = people.probabilities([oof.scores(oof.members[0], people.rule)])
+    assert shown[0, :3] == pytest.approx([0.844, 0.114, 0.042], abs=0.001)
+
+
+def test_priors_by_hand_and_without_a_files_own_group():
+    files = [
+        {"site": site, "hour": hour, "group": site, "rates": rates}
+        for site, hour, rates in [("A", 3, {"frog": 1}), ("B", 9, {})]
+    ]
+    priors, overall = Priors(files, ["frog", "bird"]), 1.1 / 3
+    assert expit(priors.shift("C", 3)[0, 0] + logit(overall)) == pytest.approx((1 + overall) / 2)
+    assert priors.shift("A", 3)[0, 0] > priors.shift("A", 9)[0, 0] > 0 > priors.shift("B", 9)[0, 0]
+    assert not priors.shift("A", 3, without="A").any() and not priors.shift("", np.nan).any()
+
+
+def test_a_class_that_no_member_knows_gets_its_prior_in_the_submission(demo, trained, tmp_path):
+    classes = [*demo.classes, "new"]
+    labels = [("new",) if "S01" in file else () for file in demo.windows["file"]]
+    competition = dataclasses.replace(
+        demo, classes=classes, scored_classes=classes, windows=demo.windows.assign(labels=labels)
+    )
+    runs = kitlib.find_runs(trained)[:1]
+    kitlib.pack(kitlib.search(kitlib.predict_oof(competition, runs, trained)), runs, tmp_path / "bundle")
+    (tmp_path / "data/test_soundscapes").mkdir(parents=True)
+    for site in ("S01", "S03"):
+        shutil.copy(demo.recordings["path"][0], tmp_path / f"data/test_soundscapes/T_{site}_20260301_120000.ogg")
+    new = kitlib.write_submission(tmp_path / "bundle", tmp_path / "data", tmp_path / "out.csv")["new"]
+    assert new[0] > 10 * new[2] > 0
+    assert not kitlib.predict(tmp_path / "bundle", tmp_path / "data")["new"].any()
+
+
+def test_a_blend_with_too_few_weights_is_refused(trained, tmp_path):
+    stored = json.loads((trained / "blend.json").read_text())
+    stored["members"] = stored["members"][:1] * 3
+    stored["stages"] = [stored["stages"][0] | {"weights": weights} for weights in ([1], [1, 1], [1, 1])]
+    (tmp_path / "blend.json").write_text(json.dumps(stored))
+    with pytest.raises(KitError, match="blend.json has 3 members, so its stages need 1, 2, ... 3 weights"):
+        Blend.load(tmp_path / "blend.json")
+
+
+def test_ones_own_step_is_scored_and_checked():
+    def postprocess(table):
+        return table.assign(**{name: -table[name] for name in table.columns[4:]})[::-1]
+
+    oof = simulated([("a", 1, 2)])
+    plain, turned = (kitlib.search(oof, postprocess=step) for step in (None, postprocess))
+    assert turned.report["score"] == pytest.approx(1 - plain.report["score"]) and turned.postprocess.startswith("def ")
+    for source, message in {
+        "table[1:]": "every row",
+        "table[['row_id']]": "every class",
+        "np.log(table)": "import what it needs",
+    }.items():
+        with pytest.raises(KitError, match=message):
+            kitlib.search(oof, postprocess=f"def postprocess(table): return {source}")
+
+
+def test_the_experiments_keep_what_the_user_typed(demo, trained, tmp_path):
+    runs, bundle = kitlib.find_runs(trained), kitlib.Bundle.open(trained / "bundle")
+    table = kitlib.log_experiments(tmp_path, runs, kitlib.run_table(demo, runs, trained), bundle)
+    assert (
+        table["changes"][1] == "demo, hop=800, pooling=attention, steps=80"
+        and not plots.leaderboard(table).axes[0].lines
+    )
+    typed = table.assign(leaderboard=["", "", "0,871"], note="mine; all of it", Mood="good").rename(
+        columns={"note": "Note"}
+    )
+    typed.to_csv(tmp_path / "experiments.csv", sep=";", index=False)
+    again = kitlib.log_experiments(tmp_path, runs, bundle=bundle)
+    pd.testing.assert_frame_equal(again, typed.rename(columns={"Note": "note"}), check_dtype=False)
+    assert plots.leaderboard(again).axes[0].lines[0].get_xydata().tolist() == [
+        [round(bundle.blend.report["score"], 4), 0.871]
+    ]

@@ -1,0 +1,113 @@
+"""Backgrounds from the soundscapes, and steady callers among them. All audio is synthetic."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from scipy import signal
+
+import kitlib
+from kitlib.backgrounds import without_events
+from kitlib.competition.demo import call
+from kitlib.competition.metrics import class_auc
+from kitlib.training.clips import ClipReader
+from kitlib.training.dataset import build_dataset
+from kitlib.training.loader import Loader
+
+RATE = 32_000
+
+
+def chorus(rng, seconds):
+    """Many insects at once: a band of noise that never pauses."""
+    centre = 7000 * rng.uniform(0.95, 1.05)
+    band = signal.butter(4, [0.9 * centre, 1.1 * centre], "bandpass", fs=RATE, output="sos")
+    sound = signal.sosfilt(band, rng.normal(size=seconds * RATE))
+    return sound / sound.std()
+
+
+def level(samples, low, high):
+    frequencies, power = signal.welch(samples, RATE, nperseg=1024)
+    return 10 * np.log10(power[(frequencies > low) & (frequencies < high)].mean())
+
+
+def test_calls_are_taken_out_and_what_is_steady_stays():
+    rng = np.random.default_rng(0)
+    steady = 0.01 * rng.normal(size=5 * RATE) + 0.02 * chorus(rng, 5)
+    sound = steady + np.pad(whistle := 0.3 * call("whithr", rng), (RATE, 4 * RATE - len(whistle)))
+    left = without_events(sound, rng)
+    assert level(sound, 1600, 2100) > level(steady, 1600, 2100) + 20
+    for band in [(1600, 2100), (6700, 7300), (10_000, 12_000)]:
+        assert level(left, *band) == pytest.approx(level(steady, *band), abs=2)
+
+
+@pytest.mark.parametrize("name", ["vanilla", "cnn14", "b0", "cpu", "gpu"])
+def test_every_recipe_has_backgrounds_of_allowed_sites_or_made_up_ones(demo, name):
+    recipe = kitlib.get_recipe(name, n_folds=3, batch_size=4, soundscape_share=0)
+    assert bool(recipe.snr_db) == (name in ("b0", "cpu", "gpu"))
+    assert sorted(clip.path[-23:-20] for clip in build_dataset(demo, recipe, 0).noise.soundscapes) == ["S01", "S03"]
+    bare = dataclasses.replace(demo, soundscapes=demo.soundscapes[:0], windows=demo.windows[:0])
+    assert Loader(build_dataset(bare, recipe, 0), recipe, 0, ClipReader([])).batch(0).noise.std() > 0.005
+
+
+def test_a_soundscapes_background_leaves_frogs_and_insects_unknown(demo):
+    recipe = kitlib.get_recipe("demo", batch_size=32)
+    unknown = Loader(build_dataset(demo, recipe, 0), recipe, 0, ClipReader([])).batch(0).noise_targets.isnan()
+    assert 0.2 < unknown[:, :2].float().mean() < 0.8 and not unknown[:, 2:].any()
+
+
+def test_excerpts_centre_on_what_stands_out_and_that_is_found_once(demo, tmp_path, monkeypatch):
+    rng, path = np.random.default_rng(0), str(tmp_path / "a.wav")
+    sound = 0.01 * rng.normal(size=40 * RATE) + 0.2 * np.sin(np.arange(40 * RATE) / 50) * (
+        np.arange(40 * RATE) < 22 * RATE
+    )
+    trill = call("triwre", rng)
+    sound[30 * RATE :][: len(trill)] += 0.1 * trill  # quieter than the hum
+    soundfile.write(path, sound, RATE)
+    stretches = ClipReader([path], work_dir=tmp_path).salience(path)
+    assert stretches[(stretches[:, 1] > 30) & (stretches[:, 0] < 31), 2].sum() > 0.7 * stretches[:, 2].sum()
+    monkeypatch.delattr("kitlib.training.clips._excess")
+    recipe = kitlib.get_recipe("demo", noise_mix=0, soundscape_share=0, batch_size=40)
+    dataset = build_dataset(dataclasses.replace(demo, recordings=demo.recordings[:1].assign(path=path)), recipe, "all")
+    waves = Loader(dataset, recipe, 0, ClipReader([path], work_dir=tmp_path)).batch(0).waves
+    assert (waves[:, : RATE // 2].abs().amax(1) < 0.1).float().mean() > 0.75
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+def test_a_chorus_that_never_pauses_is_learnt(demo, tmp_path, name):
+    """With the recipe's front end, noise and loss, around a small network. The chorus is in the backgrounds too."""
+    rng, birds = np.random.default_rng(0), ["falwar", "whithr"]
+
+    def scene(species, loudness):
+        samples = 0.01 * signal.lfilter([1], [1, -rng.uniform(0, 0.9)], rng.normal(size=5 * RATE))
+        for name in species:
+            sound = chorus(rng, 5) / 4 if name == "47158son01" else call(name, rng)
+            samples[rng.integers(len(samples) - len(sound) + 1) :][: len(sound)] += loudness * sound
+        return samples
+
+    def written(table, scenes):
+        paths = [str(tmp_path / f"{name}.wav") for name in table["id"]]
+        for path, samples in zip(paths, scenes):
+            soundfile.write(path, samples, RATE)
+        return table.assign(path=paths)
+
+    classes = ["47158son01", *birds]
+    recordings = demo.recordings[demo.recordings["primary_label"].isin(classes)].assign(secondary_labels=[()] * 30)
+    competition = dataclasses.replace(
+        demo,
+        recordings=written(recordings, (scene([name], 0.2) for name in recordings["primary_label"])),
+        soundscapes=written(demo.soundscapes, (scene(classes[: number % 3], 0.1) for number in range(12))).assign(
+            labelled=False
+        ),
+        windows=demo.windows[:0],
+    )
+    small = {"predictor": "tiny", "pretrained": False, "bands": 48, "steps": 100, "batch_size": 16, "backgrounds": 12}
+    recipe = kitlib.get_recipe(
+        name, **small, n_fft=1024, hop=1024, excerpt_s=2.5, learning_rate=5e-3, average_weights=0
+    )
+    model = kitlib.load_model(kitlib.train(competition, recipe, tmp_path / "run", fold="all").folder)
+    truth = rng.random((60, 3)) < 0.4
+    with torch.no_grad():
+        logits = model(torch.tensor(np.array([scene(np.array(classes)[row], 0.08) for row in truth])))
+    assert class_auc(truth, logits.numpy()).min() > 0.9

@@ -1,0 +1,157 @@
+"""What tells runs apart, and settings that either act or are refused."""
+
+import dataclasses
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import kitlib
+from kitlib import KitError, get_recipe
+from kitlib.files import audio
+from kitlib.training import loop, losses
+from kitlib.training.dataset import build_dataset
+from kitlib.training.identity import describe_arguments, difference
+
+BRIEF = get_recipe("demo", steps=2, batch_size=2, validation_clips=2, backgrounds=2)
+
+
+class Weighted(nn.Module):
+    def __init__(self, gamma, weights=(1.0,)):
+        super().__init__()
+        self.gamma = gamma
+        self.register_buffer("weights", torch.tensor(weights))
+
+    def forward(self, logits, targets):
+        return self.gamma * self.weights * losses.bce(logits, targets)
+
+
+def closure(gamma):
+    return lambda logits, targets: gamma * losses.bce(logits, targets)
+
+
+def test_another_argument_of_ones_own_loss_is_another_run(demo, tmp_path, monkeypatch):
+    run = kitlib.train(demo, BRIEF, tmp_path / "run", loss=Weighted(1))
+    assert kitlib.train(demo, BRIEF, run.folder, loss=Weighted(1)).info == run.info
+    with pytest.raises(KitError, match=r"different run \(arguments"):
+        kitlib.train(demo, BRIEF, run.folder, loss=Weighted(2))
+    parts = [Weighted(1), Weighted(1, [2.0]), closure(1), closure(2), lambda logits, targets: BRIEF.steps]
+    digests = list(map(describe_arguments, parts))
+    monkeypatch.setitem(globals(), "BRIEF", {"steps": 3})
+    assert len({*digests, describe_arguments(parts[-1])}) == 6
+
+
+def test_an_hour_is_not_ten_minutes(trained):
+    info = kitlib.Run.open(trained / "runs/first").info
+    timed = info | {"recipe": info["recipe"] | {"steps": 0}, "minutes": 10}
+    assert difference(timed, timed | {"minutes": 60}) == "max_minutes 10 -> 60"
+    assert not difference(timed | {"state": "stopped"}, timed | {"minutes": 60}) and not difference(
+        info, info | {"minutes": 60}
+    )
+    format_1 = {key: value for key, value in timed.items() if key != "minutes"} | {"train_seconds": 560}
+    assert difference(format_1, timed | {"minutes": 60}) and not difference(format_1, timed)
+
+
+def test_a_second_training_under_one_name_is_refused_and_deletes_nothing(demo, tmp_path):
+    script = f"from kitlib.files.storage import *; lock(Path({str(tmp_path)!r}, 'run')).acquire(timeout=0)"
+
+    def meanwhile(row):
+        assert b"Timeout" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr
+
+    run = kitlib.train(demo, BRIEF, tmp_path / "run", callback=meanwhile)
+    holding = f"from kitlib.files.storage import *; held = lock(Path({str(run.folder)!r}))"
+    holding += "; held.acquire(); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        with pytest.raises(KitError, match="Another process is training"):
+            kitlib.train(demo, BRIEF, run.folder)
+        other.communicate(b"\n")
+    assert kitlib.train(demo, BRIEF, run.folder).info == run.info
+
+
+def test_outside_weights_declare_what_they_saw(demo, trained, tmp_path):
+    file = tmp_path / "theirs.pt"
+    torch.save(kitlib.load_model(trained / "runs/first").state_dict(), file)
+    site = demo.soundscapes["file"][demo.soundscapes["site"] == "S02"].iloc[0]
+    run = kitlib.train(demo, BRIEF, tmp_path / "run", weights=file, weights_seen=["focal", site])
+    assert kitlib.predict_oof(demo, [run], tmp_path).files.empty
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("vanilla", {"stages": 2}),
+        ("cnn14", {"drop_path": 0.1}),
+        ("cpu", {"pooling": "max", "sharpness": 2}),
+        ("cpu", {"dropout": 0, "dropout_samples": 4}),
+        ("cpu", {"patience": 3}),
+        ("cpu", {"noise_mix": 0, "site_noise": 0.5}),
+        ("cpu", {"noise_rescale": True}),
+        ("probe", {"bands": 64}),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(name, overrides):
+    with pytest.raises(KitError, match=f"{list(overrides)[-1]} does nothing"):
+        get_recipe(name, **overrides)
+
+
+def test_settings_that_need_data_or_the_kits_predictor_are_refused_without(demo, tmp_path):
+    with_calls = dataclasses.replace(demo, windows=demo.windows[demo.windows["labels"].map(len) > 0])
+    with pytest.raises(KitError, match="site_noise does nothing here"):
+        kitlib.train(with_calls, BRIEF.replace(site_noise=0.5), tmp_path / "run")
+    with pytest.raises(KitError, match="dropout_samples does nothing"):
+        kitlib.train(demo, BRIEF.replace(dropout_samples=2), tmp_path / "run", predictor=lambda *_: nn.Identity())
+
+
+def test_settings_follow_those_that_they_depend_on():
+    assert [get_recipe("cpu", predictor="resnet18", **more).stages for more in ({}, {"stages": 4})] == [0, 4]
+    assert get_recipe("gpu", predictor="tiny").drop_path == 0
+    assert [get_recipe("cpu", excerpt_s=2.5, **more).context_s for more in ({}, {"context_s": 9})] == [2.5, 9]
+    assert [get_recipe("cnn14", **change).context_s for change in ({"median": "on"}, {"excerpt_s": 10})] == [30, 600]
+
+
+def test_the_pseudo_share_is_what_was_asked_without_labelled_windows(demo, trained):
+    labels = kitlib.pseudo_label(demo, kitlib.find_runs(trained), ["first"], work_dir=trained)
+    unlabelled = dataclasses.replace(demo, windows=demo.windows[:0])
+    shares = build_dataset(unlabelled, get_recipe("cpu", pseudo_share=0.25), "all", pseudo=labels).shares
+    assert shares == pytest.approx([0.75, 0.25])
+
+
+def test_the_average_has_the_decay_that_was_asked_from_the_first_step(demo, tmp_path, monkeypatch):
+    weights, step = [], loop.Trainer.step
+
+    def watched(trainer, batch):
+        loss = step(trainer, batch)
+        weights.append(trainer.model.predictor.classifier.bias.detach().clone().numpy())
+        return loss
+
+    monkeypatch.setattr(loop.Trainer, "step", watched)
+    run = kitlib.train(demo, BRIEF.replace(steps=5, average_weights=0.8), tmp_path / "run")
+    averaged = kitlib.load_model(run.folder).predictor.classifier.bias.detach()
+    np.testing.assert_allclose(averaged, np.average(weights, axis=0, weights=0.8 ** np.arange(4, -1, -1)), atol=1e-6)
+
+
+def test_a_loaded_model_gives_the_exports_probabilities(demo, trained):
+    model, path = kitlib.load_model(trained / "runs/first"), demo.recordings["path"][0]
+    with torch.no_grad():
+        own = model(torch.from_numpy(audio.load(path)[None, :160_000])).sigmoid()[0]
+    np.testing.assert_allclose(kitlib.predict(trained / "runs/first", path)[model.classes].iloc[0], own, atol=0.03)
+
+
+def test_the_callback_gets_every_validation(demo, tmp_path):
+    rows = []
+    run = kitlib.train(demo, BRIEF.replace(validate_every=1), tmp_path / "run", callback=rows.append)
+    assert rows == run.info["history"] and [row["step"] for row in rows] == [1, 2]
+
+
+def test_one_overflow_under_fp16_costs_a_step_and_not_the_run(demo, tmp_path, monkeypatch):
+    calls = iter(range(100))
+    monkeypatch.setattr(loop, "half_precision", lambda *_: torch.float16)
+    run = kitlib.train(
+        demo, BRIEF.replace(steps=6, clip_gradients=1, average_weights=0.5), tmp_path / "run",
+        augmentation=lambda waves, targets: (waves * (torch.inf if next(calls) == 4 else 1), targets),
+    )  # fmt: skip
+    assert run.info["state"] == "finished" and np.isfinite(run.history["validation_loss"]).all()
