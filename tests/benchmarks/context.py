@@ -32,7 +32,7 @@ for run in find_runs(run_dirs):
     auc = fit(oof, oof.members, PostProcessing())[1]
     print(f"{run.name}: {auc:.3f} in excerpts of {run.spec.excerpt_s:g} s, on {oof}")
     for name, variant in ways.items():
-        change = bootstrap(
-            predict_oof(competition, [variant, by_excerpt], work, by_member=False).judged_by("macro_auc")
-        )
+        pair = [variant, by_excerpt]
+        oof = predict_oof(competition, pair, work, members=[run.name for run in pair])
+        change = bootstrap(oof.judged_by("macro_auc"))
         print(f"  {name}: {change.difference:+.4f} (95% interval {change.low:+.3f} to {change.high:+.3f})", flush=True)

@@ -1,10 +1,9 @@
-"""Score the notebooks on sites that nothing was trained or tuned on.
+"""Link a copy of a competition in the 2026 layout, with the labelled soundscapes of some sites as its test set.
 
-    python tests/benchmarks/unseen_sites.py split DATA NEW_FOLDER SITE ...    then use NEW_FOLDER as data_dir
-    python tests/benchmarks/unseen_sites.py score DATA submission.csv
+    python tests/benchmarks/unseen_sites.py DATA NEW_FOLDER SITE ...
 
-`split` links a copy of a competition in the 2026 layout, in which the sites' labelled soundscapes are the test set,
-and nothing else of those sites is left.
+Nothing else of those sites is left, and no label row says "no call", as in the real tables.
+NEW_FOLDER/data and NEW_FOLDER/truth.csv are for accuracy.py.
 """
 
 import shutil
@@ -14,26 +13,21 @@ from pathlib import Path
 import pandas as pd
 
 import kitlib
-from kitlib.competition.labels import label_matrix
-from kitlib.competition.metrics import macro_auc
 
-action, data, target, *sites = sys.argv[1:]
-competition, target = kitlib.read_competition(data), Path(target)
+data, folder, *sites = sys.argv[1:]
+competition, target = kitlib.read_competition(data), Path(folder, "data")
 edition, soundscapes, windows = competition.edition, competition.soundscapes, competition.windows
-if action == "split":
-    for name in (edition.soundscape_dir, edition.test_dir):
-        (target / name).mkdir(parents=True)
-    (target / edition.audio_dir).symlink_to(competition.folder / edition.audio_dir)
-    for table in competition.folder.glob("*.csv"):
-        shutil.copyfile(table, target / table.name)
-    hidden = soundscapes["site"].isin(sites)
-    for name, rows in {edition.soundscape_dir: ~hidden, edition.test_dir: hidden & soundscapes["labelled"]}.items():
-        for file, path in soundscapes[rows][["file", "path"]].to_numpy():
-            (target / name / file).symlink_to(path)
-    labels = pd.read_csv(target / edition.labels_table, dtype=str)
-    labels[~labels["filename"].isin(soundscapes["file"][hidden])].to_csv(target / edition.labels_table, index=False)
-else:
-    submitted = pd.read_csv(target, index_col="row_id")
-    ids = [f"{Path(file).stem}_{end:g}" for file, end in zip(windows["file"], windows["end"])]
-    truth = label_matrix(windows.set_axis(ids)["labels"][submitted.index], competition.classes)
-    print(f"Macro AUC {macro_auc(truth, submitted[competition.classes].to_numpy()):.3f} on {len(truth)} windows")
+for name in (edition.soundscape_dir, edition.test_dir):
+    (target / name).mkdir(parents=True)
+(target / edition.audio_dir).symlink_to(competition.folder / edition.audio_dir)
+for table in competition.folder.glob("*.csv"):
+    shutil.copyfile(table, target / table.name)
+hidden = soundscapes["site"].isin(sites)
+for name, rows in {edition.soundscape_dir: ~hidden, edition.test_dir: hidden & soundscapes["labelled"]}.items():
+    for file, path in soundscapes[rows][["file", "path"]].to_numpy():
+        (target / name / file).symlink_to(path)
+labels = pd.read_csv(target / edition.labels_table, dtype=str).dropna(subset="primary_label")
+labels[~labels["filename"].isin(soundscapes["file"][hidden])].to_csv(target / edition.labels_table, index=False)
+tested = windows[windows["file"].isin(soundscapes["file"][hidden])]
+ids = [f"{Path(file).stem}_{end:g}" for file, end in zip(tested["file"], tested["end"])]
+pd.DataFrame({"row_id": ids, "birds": tested["labels"].str.join(" ")}).to_csv(Path(folder, "truth.csv"), index=False)
