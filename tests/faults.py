@@ -4,6 +4,7 @@ import os
 import time
 from pathlib import Path
 
+from kitlib import KitError
 from kitlib.inference.bundle import Scorer
 
 
@@ -19,7 +20,7 @@ class FaultyScorer(Scorer):
         self.mark = Path(os.environ["DEAD_STARTS"]) if "DEAD_STARTS" in os.environ else None
         if self.mark and self.mark.exists():
             self.mark.write_text("failed start")
-            os.kill(os.getpid(), 9)
+            raise KitError("out of memory")
         super().__init__(*arguments)
 
     def __call__(self, path, members=None):

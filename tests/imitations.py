@@ -65,9 +65,9 @@ def perch(folder):
 
 
 def birdnet(folder):
-    """Sigmoid logits of 3 s at 48 kHz, and no other output."""
-    module = Levels(48_000, 3, -7)
-    module.register_forward_hook(lambda *arguments: arguments[-1][-1])
+    """Sigmoid logits of 3 s at 48 kHz from a last linear layer, and no other output."""
+    module, last = Levels(48_000, 3, -7), torch.eye(len(LABELS)) * 1.01
+    module.register_forward_hook(lambda *arguments: arguments[-1][-1] @ last)
     _export(folder, module, 144_000, ["input", "output"])
     (folder / "labels.txt").write_text("".join(f"{name}_Common Name {row}\n" for row, name in enumerate(LABELS)))
     return {"model": str(folder / "model.onnx"), "labels": str(folder / "labels.txt"), "rate": 48_000, "window_s": 3}

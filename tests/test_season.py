@@ -37,7 +37,7 @@ def test_from_the_first_run_to_the_staged_submission(demo, tmp_path, monkeypatch
     )
     runs = {run.name: run for run in kitlib.find_runs(work)}
     assert "XC1" in runs["round2-0"].seen and "SYN011" not in runs["round2-0"].seen
-    assert [runs[f"round{number}-0"].info["pseudo_labels"] for number in (1, 2)] == ["pseudo_labels", "pseudo_labels-2"]
+    assert [runs[f"round{number}-0"].info["pseudo_labels"] for number in (1, 2)] == ["round1-labels", "round2-labels"]
 
     weights = {"first": 3, "round2": 1, "frogs": 2}
     shown = run_notebook(

@@ -1,7 +1,9 @@
 """Using the cores that this process really has."""
 
+import itertools
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -25,10 +27,22 @@ def threads_per_file(files: int) -> int:
     return max(1, usable_cores() // max(1, files))
 
 
+def read_ahead(
+    work: Callable[[Job], Result], jobs: Iterable[Job], threads: int, ahead: int
+) -> Generator[Result, None, None]:
+    """`map` in threads, which stay at most `ahead` results in front of the consumer."""
+    with ThreadPoolExecutor(threads) as pool:
+        futures = (pool.submit(work, job) for job in jobs)
+        waiting = deque(itertools.islice(futures, ahead))
+        while waiting:
+            yield waiting.popleft().result()
+            waiting.extend(itertools.islice(futures, 1))
+
+
 def in_threads(work: Callable[[Job], Result], jobs: Collection[Job], label: str) -> Iterator[Result]:
     """`map` with a job per core. A progress bar appears if it takes a while."""
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        yield from tqdm(pool.map(work, jobs), label, len(jobs), delay=10, mininterval=5)
+    cores = usable_cores()
+    yield from tqdm(read_ahead(work, jobs, cores, 16 * cores), label, len(jobs), delay=10, mininterval=5)
 
 
 def for_each_file(

@@ -10,17 +10,20 @@ from kitlib.competition.extras import class_by_any_name
 from kitlib.competition.folds import keep_classes_in_training
 from kitlib.competition.labels import recording_id
 from kitlib.competition.reader import Competition
+from kitlib.files.annotations import free_stretches
+from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells, seconds
 
 ACTIONS = ["primary_label", "drop", "weight", "cut_start", "cut_end"]
+_SHORTEST_S = 1
 _YES, _NO = ("yes", "y", "x", "true", "1", "drop"), ("", "no", "n", "false", "0")
 
 
 def with_corrections(competition: Competition, path: StrPath) -> Competition:
     """A competition `with_folds`, changed as the table says: `filename`, and any of the columns `ACTIONS`.
 
-    Its `recordings` gain the columns `weight` and `cuts`, a list of (start, end) in seconds that is left out.
+    Its `recordings` gain the columns `weight` and `stretches`: the (start, end) in seconds that the cuts leave, if any.
     """
     table, recordings = read_table(path, ["filename"]), competition.recordings.copy()
     if not set(ACTIONS) & set(table.columns):
@@ -53,9 +56,19 @@ def with_corrections(competition: Competition, path: StrPath) -> Competition:
     stretches = pd.DataFrame({"start": starts, "end": ends}).dropna(how="all").fillna({"start": 0, "end": math.inf})
     for start, end, row in stretches.join(rows.rename("row")).itertuples(index=False):
         cuts[row].append((start, end))
-    kept = recordings.assign(cuts=cuts).drop(rows[table.index[drops.isin(_YES)]]).reset_index(drop=True)
+    kept = (
+        recordings.assign(stretches=list(map(_left_by, cuts, recordings["path"])))
+        .drop(rows[table.index[drops.isin(_YES)]])
+        .reset_index(drop=True)
+    )
     folds = keep_classes_in_training(kept["fold"].to_numpy(), kept["group"], kept["primary_label"])
     return dataclasses.replace(competition, recordings=kept.assign(fold=folds))
+
+
+def _left_by(cuts: list[tuple[float, float]], path: str) -> list[tuple[float, float]]:
+    """Slivers between cuts are no examples."""
+    left = free_stretches(cuts, duration(path)) if cuts else [(0.0, math.inf)]
+    return [(start, end) for start, end in left if end - start >= _SHORTEST_S]
 
 
 def _rows_named(table: pd.DataFrame, recordings: pd.DataFrame) -> pd.Series:

@@ -101,9 +101,9 @@ def _read_folder(folder: Path, competition: Competition) -> pd.DataFrame:
 
 
 def _number(name: str) -> str:
-    """xeno-canto's number, however a download spells it; or else the name itself."""
+    """xeno-canto's number, however a download or a spreadsheet spells it; or else the name itself."""
     found = _XENO_CANTO.fullmatch(name)
-    return f"XC{found[1]}" if found and (name.isdigit() or name[:2].upper() == "XC") else name
+    return f"XC{found[1]}" if found else name
 
 
 def _listed_recordists(folder: Path) -> dict[str, str]:
@@ -127,7 +127,11 @@ def _copies(new: pd.DataFrame, old: pd.DataFrame) -> np.ndarray:
     """A mask of the `new` recordings that repeat an earlier one: by a catalogue's number, or byte for byte."""
     both = pd.concat([old, new], ignore_index=True)
     numbers = both["id"].map(_number)
-    same_number = numbers.duplicated() & numbers.str.fullmatch(r"(XC|iNat|CSA)\d{3,}")
+    # A number without its catalogue may be anybody's count, so it must be a long one, and of the same class.
+    named = both["id"].str.match(r"(?i:XC|iNat|CSA)\d")
+    same_number = (numbers.duplicated() & named) | (
+        (numbers + both["primary_label"]).duplicated() & both["id"].str.match(r"\d{5,7}(\D|$)")
+    )
     sizes = both["path"].map(lambda path: Path(path).stat().st_size if Path(path).is_file() else np.nan)
     suspects = sizes.duplicated(keep=False) & sizes.isin(sizes[len(old) :].dropna())
     same_bytes = both["path"][suspects].map(file_digest).duplicated().reindex(both.index, fill_value=False)

@@ -69,12 +69,12 @@ def soundscape_folds(
     load = np.bincount(known[counted & (known >= 0)], minlength=used or min(n_folds, len(sizes)))
     for group, size in sizes.items():
         if fold_of[group] == UNASSIGNED:
-            fold_of[group] = (load.argmin() - (not used)) % len(load)  # the largest goes last, as for recordists
-            load[load.argmin()] += size
+            fold_of[group] = load.argmin()
+            load[fold_of[group]] += size
     folds = np.where(known == UNASSIGNED, groups.map(fold_of).to_numpy(int).clip(min=ALWAYS_TRAIN), known)
-    if not used:
-        judged = [len(set().union(*labels[folds == fold])) for fold in range(len(load))]
-        folds = np.r_[np.argsort(np.argsort(np.negative(judged), kind="stable")), ALWAYS_TRAIN][folds].astype(int)
+    if not used:  # of equals, the fold with the largest group goes last, as for recordists
+        order = sorted(range(len(load)), key=lambda fold: (-len(set().union(*labels[folds == fold])), fold == 0))
+        folds = np.array([order.index(fold) if fold >= 0 else fold for fold in folds], int)
     return keep_classes_in_training(folds, groups, rare)
 
 

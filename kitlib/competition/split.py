@@ -13,7 +13,7 @@ from kitlib.competition.labels import recording_id, unite_labels
 from kitlib.competition.reader import Competition
 from kitlib.files.audio import audio_in
 from kitlib.files.storage import lock
-from kitlib.files.tables import numbers, read_table, refuse_cells, write_table
+from kitlib.files.tables import as_text, numbers, read_table, refuse_cells, update_table
 
 
 def with_folds(competition: Competition, n_folds: int, path: Path | None = None) -> Competition:
@@ -21,15 +21,26 @@ def with_folds(competition: Competition, n_folds: int, path: Path | None = None)
     if path is None:
         return _assign(competition, n_folds, pd.Series())
     with lock(path):
-        table = read_table(path, ["filename", "fold"]) if path.exists() else pd.DataFrame()
+        table = read_table(path, ["filename", "fold"], whole=True) if path.exists() else pd.DataFrame()
         known = _known_folds(table, n_folds, competition.soundscapes) if len(table) else pd.Series()
         is_own = len(table) and "n_folds" not in table  # a team's split holds for every recipe
-        split = _assign(competition, max(1, known.max() + 1) if is_own else n_folds, known)
+        split = _assign(competition, _count_folds(known, competition, path) if is_own else n_folds, known)
         files = pd.concat([split.recordings, split.soundscapes.rename(columns={"file": "filename"})])
         new = files[~files["id"].isin(known.index)].drop_duplicates("id")[["filename", "fold"]]
         if len(new):
-            write_table(pd.concat([table, new if is_own else new.assign(n_folds=str(n_folds))]), path)
+            new = new.map(as_text).assign(**{} if is_own else {"n_folds": str(n_folds)})
+            update_table(pd.concat([table, new]), path, table.attrs)
     return split
+
+
+def _count_folds(known: pd.Series, competition: Competition, path: Path) -> int:
+    """Of a team's split. Rows for other files do not count."""
+    used = sorted(set(known[known.index.isin(competition.recordings["id"])]) - {ALWAYS_TRAIN})
+    if not used:
+        raise KitError(f"{path} puts no recording of {competition.folder} into a fold. Its `filename`s must be theirs.")
+    if used != list(range(len(used))):
+        raise KitError(f"{path} has the folds {listing(used, 12)}. Number them from 0, without gaps.")
+    return len(used)
 
 
 def _known_folds(table: pd.DataFrame, n_folds: int, soundscapes: pd.DataFrame) -> pd.Series:
@@ -37,7 +48,8 @@ def _known_folds(table: pd.DataFrame, n_folds: int, soundscapes: pd.DataFrame) -
     if "n_folds" in table:
         table = table[numbers(table, "n_folds").fillna(n_folds) == n_folds]
     paths = dict(zip(soundscapes["file"], soundscapes["path"]))
-    folds, ids = numbers(table, "fold"), table["filename"].map(lambda name: recording_id(paths.get(name, name)))
+    names = table["filename"].str.removeprefix("'")  # as `as_text` may have written it
+    folds, ids = numbers(table, "fold"), names.map(lambda name: recording_id(paths.get(name, name)))
     refuse_cells(
         table,
         "fold",

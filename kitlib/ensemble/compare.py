@@ -76,7 +76,7 @@ def step_table(oof: OutOfFold) -> pd.DataFrame:
     answers = {"all members": _values(oof, everyone)}
     for step in steps_to_try(oof) + [{"combine": "vote"}] * decides:
         answers["all members, {}={}".format(*next(iter(step.items())))] = _values(oof, everyone, PostProcessing(**step))
-    if (start := starting_rule(oof, {})) != _PLAIN:
+    if (start := starting_rule(oof, {})).without("two_level") != _PLAIN:
         answers["all members, as the search starts"] = _values(oof, everyone, start)
     answers["best member"] = cross_fit(oof, _best_member)
     metrics = dict.fromkeys([oof.metric, *["pooled_f1"] * decides])

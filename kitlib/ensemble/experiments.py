@@ -1,33 +1,22 @@
 """experiments.csv: a row per run and per bundle. The user's columns, and rows, are never changed."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from kitlib.base.errors import KitError
 from kitlib.files.storage import StrPath, lock
-from kitlib.files.tables import read_table, write_table
+from kitlib.files.tables import as_text, read_table, update_table
 from kitlib.inference.bundle import Bundle
 from kitlib.inference.run import Run
 from kitlib.recipes import RECIPES, Recipe
 
 _COLUMNS = [
-    "name",
-    "leaderboard",
-    "note",
-    "local_score",
-    "scored_on",
-    "focal_auc",
-    "member",
-    "fold",
-    "seed",
-    "state",
-    "steps",
-    "parent",
-    "teacher",
-    "changes",
-    "id",
+    *("name", "leaderboard", "note", "local_score", "scored_on", "focal_auc", "member", "fold", "seed", "state"),
+    *("steps", "parent", "teacher", "changes", "id"),
 ]
 
 
@@ -38,22 +27,25 @@ def log_experiments(
     path = Path(work_dir, "experiments.csv").expanduser()
     rows = [_run_row(run, scores) for run in runs] + ([_bundle_row(bundle)] if bundle else [])
     with lock(path):
-        table = read_table(path, ["name", "id"], keep_case=True) if path.exists() else pd.DataFrame(columns=_COLUMNS)
-        separator = table.attrs.get("separator", ",")
-        table = table.rename(columns=lambda name: own if (own := name.lower().replace(" ", "_")) in _COLUMNS else name)
-        columns, stored = list(dict.fromkeys([*table.columns, *_COLUMNS])), table.to_dict("records")
+        try:
+            table = read_table(path, ["name", "id"], keep_case=True, whole=True) if path.exists() else pd.DataFrame()
+        except KitError as error:  # the work that was to be logged is done, and must not fail for this
+            print(f"Nothing is added to the experiments: {error}", file=sys.stderr)
+            return pd.DataFrame(columns=_COLUMNS)
+        named = table.rename(columns=lambda name: own if (own := name.lower().replace(" ", "_")) in _COLUMNS else name)
+        columns, stored = list(dict.fromkeys([*named.columns, *_COLUMNS])), named.to_dict("records")
         by_id = {row["id"]: row for row in stored}
         for row in rows:
             if row["id"] not in by_id:
                 stored.append(by_id.setdefault(row["id"], {}))
             by_id[row["id"]].update({name: _cell(value) for name, value in row.items() if not pd.isna(value)})
-        table = pd.DataFrame(stored, columns=columns, dtype=object).fillna("")
-        write_table(table, path, separator)
-    return table
+        updated = pd.DataFrame(stored, columns=columns, dtype=object).fillna("")
+        update_table(updated, path, table.attrs)
+    return updated
 
 
-def _cell(value: object) -> str:
-    return f"{value:.4f}" if isinstance(value, float) else str(value)
+def _cell(value: object) -> object:
+    return as_text(f"{value:.4f}" if isinstance(value, float) else str(value))
 
 
 def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:

@@ -35,7 +35,7 @@ def join_folds(runs: Sequence[Run]) -> Groups:
         if repeats and any("minutes" not in run.info for run in own):
             repeats = own  # a format-1 family does not tell data or teachers apart, so it is open which belong together
         if joined := [run for run in own if run not in repeats]:
-            first, *others = _shipped(joined)
+            first, *others = shipped(joined)
             groups[name or first.name + f" +{len(others)} folds" * bool(others)] = joined
         groups |= {run.name: [run] for run in repeats}
     return groups
@@ -51,26 +51,24 @@ def named_groups(runs: Sequence[Run], wanted: Sequence[str] | Blend) -> Groups:
             check_choice("run or member", str(name), known)
         return {str(name): known[str(name)] for name in wanted}
     return {
-        member.name: list(
-            dict.fromkeys(run for shipped in runs_by_digest(member.runs, runs) for run in with_folds[shipped])
-        )
+        member.name: list(dict.fromkeys(run for own in runs_by_digest(member.runs, runs) for run in with_folds[own]))
         for member in wanted.members
     }
 
 
-def _shipped(runs: list[Run]) -> list[Run]:
+def shipped(runs: list[Run]) -> list[Run]:
     """Its finished refit if it has one, or else its folds."""
     folds = [run for run in runs if not run.is_refit]
     return [run for run in runs if run.is_refit and run.info["state"] == "finished"] or folds or runs
 
 
 def make_members(competition: Competition, groups: Groups, scored: Groups, work_dir: StrPath) -> dict[str, Member]:
-    spreads = _spreads(competition, {name: _shipped(own)[0] for name, own in groups.items()}, work_dir)
+    spreads = _spreads(competition, {name: shipped(own)[0] for name, own in groups.items()}, work_dir)
     members = {}
     for name, own in groups.items():
-        passes = {run.spec.sha256[:12]: cpu_seconds(run, work_dir) for run in _shipped(own)}
+        passes = {run.spec.sha256[:12]: cpu_seconds(run, work_dir) for run in shipped(own)}
         folds = [run for run in scored.get(name, []) if not run.is_refit]
-        ships, scored_by = ({run.name: run.digest for run in some} for some in (_shipped(own), folds))
+        ships, scored_by = ({run.name: run.digest for run in some} for some in (shipped(own), folds))
         members[name] = Member(name, ships, sum(passes.values()), scored_by, spreads.get(name, 1.0), passes)
     return members
 
@@ -80,20 +78,14 @@ def _spreads(competition: Competition, runs: dict[str, Run], work_dir: StrPath) 
 
     Networks that were trained with one loss are calibrated alike, and are averaged as they are.
     """
-    if (
-        len(
-            {
-                run.digest if run.spec.output else (run.info["recipe"]["loss"], run.info["custom"].get("loss"))
-                for run in runs.values()
-            }
-        )
-        < 2
-    ):
+    kinds = {
+        run.digest if run.spec.output else run.info["custom"].get("loss", run.info["recipe"]["loss"])
+        for run in runs.values()
+    }
+    if len(kinds) < 2:
         return {}
-    window_s, files = (
-        competition.edition.window_s,
-        competition.soundscapes if len(competition.soundscapes) > 3 else competition.recordings,
-    )
+    window_s = competition.edition.window_s
+    files = competition.soundscapes if len(competition.soundscapes) > 3 else competition.recordings
     wanted = dict.fromkeys(validation_sample(files, _SPREAD_FILES)["path"], list(runs.values()))
 
     def opening(path: str) -> tuple:

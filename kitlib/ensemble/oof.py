@@ -22,7 +22,7 @@ from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.own_step import window_table
-from kitlib.inference.postprocessing import ON_PROBABILITIES, PostProcessing, Scores, answer, member_scores
+from kitlib.inference.postprocessing import STEPS, PostProcessing, Scores, answer, member_scores
 from kitlib.inference.priors import Priors, call_rates
 from kitlib.inference.run import Run
 from kitlib.inference.stored import CENTRAL_S, central_excerpt, stored_timelines
@@ -160,7 +160,7 @@ class OutOfFold:
 @functools.cache
 def _pooling_part(rule: PostProcessing) -> PostProcessing:
     """Rules that agree in this give a member the same logits."""
-    return rule.without(*ON_PROBABILITIES, "combine")
+    return rule.without(*(name for name, step in STEPS.items() if step.acts_on != "logits"))
 
 
 def predict_oof(
@@ -201,7 +201,7 @@ def predict_oof(
         ]
         groups = judged
 
-    for kind in list(sources)[focal:]:
+    for kind in [kind for kind in sources if not (focal and kind == SOUNDSCAPES)]:
         files, windows = sources[kind]
         scored = {name: own for name, own in judged.items() if kind == SOUNDSCAPES or not may_know_focal(own)}
         wanted = _new_to_all(kind, files, scored, notes) if scored else {}

@@ -27,7 +27,7 @@ from kitlib.ensemble.tuning import (
 )
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.own_step import OwnStep, apply_step, from_source, source_of
-from kitlib.inference.postprocessing import FOR_SUBMISSIONS, PostProcessing, Stage, average
+from kitlib.inference.postprocessing import FOR_RANKING, PostProcessing, Stage, average
 
 # Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
 KAGGLE_CORES, PLANNED_SHARE = 2, 0.8
@@ -59,7 +59,7 @@ def search(
     """
     check_choice("search method", method, ("forward", "removal"))
     edition, notes = oof.competition.edition.within(time_limit_minutes), list(oof.notes)
-    fixed = (rule or {}) | ({} if oof.decides else {"two_level": False})
+    fixed = rule or {}
     untuned, limit = starting_rule(oof, fixed), edition.time_limit_minutes
     minutes_per_second = edition.test_files * edition.test_file_s / 60 / 60 / KAGGLE_CORES  # for the hidden set
     everyone, source = [*oof.members, *oof.unscored], source_of(postprocess) if postprocess else ""
@@ -78,7 +78,7 @@ def search(
 
     def make_blend(part: OutOfFold) -> Blend:
         # Without the scaling of files, which would make each of the many trials three times as slow.
-        start = untuned.without(*FOR_SUBMISSIONS).replace(**fixed).without("combine")
+        start = untuned.without(*FOR_RANKING).replace(**fixed).without("combine")
         if by_hand:
             members = sorted(oof.members, key=lambda member: -by_hand[member.name])
             shares = [by_hand[member.name] for member in members]
@@ -116,7 +116,8 @@ def _with_unscored(blend: Blend, unscored: Sequence[Member], by_hand: dict[str, 
     """Those that fit come last. Unless they are weighed by hand, together they count as much as all the others."""
     members, stages = list(blend.members), list(blend.stages)
     for member in sorted(unscored, key=lambda member: (-by_hand.get(member.name, 0), member.seconds)):
-        members += [member] * (_costs([*members, member])[-1] <= budget_s)
+        if _costs([*members, member])[-1] <= budget_s:
+            members.append(member)
     added, last = members[len(stages) :], stages[-1] if stages else Stage([])
     share = sum(last.weights) / max(1, len(added)) or 1.0
     for member in added:

@@ -7,14 +7,14 @@ import pandas as pd
 from scipy.optimize import minimize
 from scipy.special import log_expit
 
+from kitlib.base.errors import KitError
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.postprocessing import ABSENT, PostProcessing, Scores, Stage, answer, average
+from kitlib.inference.postprocessing import ABSENT, STEPS, PostProcessing, Scores, Stage, answer, average
 
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
 _CALIBRATION_DOUBT = (0.25, 0.5)  # standard deviations of the scale and the offset, before any label
-_ACROSS_WINDOWS = {"overlap", "smoothing", "file_max", "prior"}  # a focal recording is one window, of no site
 
 
 def smallest_gain(oof: OutOfFold) -> float:
@@ -66,35 +66,45 @@ def fit(
     return Blend.of(oof.competition, members, rule, stage), score
 
 
+def _applies(name: str, oof: OutOfFold) -> bool:
+    """Whether a step would change what reaches the user."""
+    submits = oof.competition.takes_submissions
+    if name == "rivalry":
+        return submits and any(line.softmax for files in oof.timelines.values() for runs in files for line in runs)
+    if name == "prior" and not oof.call_rates:
+        return False
+    return {"": True, "decisions": oof.decides, "ranking": submits and not oof.decides}[STEPS[name].only_for]
+
+
 def steps_to_try(oof: OutOfFold) -> list[dict]:
-    """The changes to the post-processing that these files can judge, and that would reach the user."""
-    softmax = any(line.softmax for files in oof.timelines.values() for runs in files for line in runs)
-    steps: list[dict] = [{"rivalry": 0.0}] if softmax and oof.competition.takes_submissions else []
-    steps += [{"pooling": "max"}, {"overlap": True}, {"smoothing": 0.2}, {"smoothing": 0.4}]
-    if oof.decides:
-        steps += [{"two_level": False}]
-    elif _submits_ranks(oof):
-        steps += [{"file_floor": 0.5}, {"file_max": 0.5}, {"file_max": 1.0}, {"combine": "rank"}]
-        steps += [{"prior": 0.2}, {"prior": 0.5}] if oof.call_rates else []
-    return [step for step in steps if not (oof.is_focal and step.keys() & _ACROSS_WINDOWS)]
-
-
-def _submits_ranks(oof: OutOfFold) -> bool:
-    return oof.competition.takes_submissions and not oof.decides
+    """The changes to the post-processing that apply, and that these files can judge."""
+    usable = [
+        name for name, step in STEPS.items() if _applies(name, oof) and not (oof.is_focal and step.across_windows)
+    ]
+    return [{name: value} for name in usable for value in STEPS[name].tries]
 
 
 def starting_rule(oof: OutOfFold, fixed: dict) -> PostProcessing:
-    """What holds until the data says otherwise. A ranking metric compares files, so their scales matter there."""
-    strength = 0.5 * _submits_ranks(oof)
-    rule = PostProcessing(file_floor=strength, file_max=strength, prior=0.2 * bool(oof.call_rates))
-    return rule.replace(**{"softmax": not oof.competition.takes_submissions} | fixed)  # then it is for `predict`
+    """What holds until the data says otherwise, with the steps that are `fixed`."""
+    starts = {name: step.start for name, step in STEPS.items() if step.start and _applies(name, oof)}
+    plain = PostProcessing(softmax=not oof.competition.takes_submissions, two_level=oof.decides)  # as `predict` has it
+    rule = plain.replace(**starts | fixed)
+    idle = (
+        ["prior", *["combine"] * (rule.combine == "rank")]
+        if oof.decides
+        else ["two_level", "species_set", *["combine"] * (rule.combine == "vote")]
+    )
+    for name in idle:
+        if getattr(rule, name) != getattr(plain, name):
+            raise KitError(f"rule: {name}={fixed[name]!r} does nothing for the metric {oof.metric}.")
+    return rule
 
 
 def tune_rule(oof: OutOfFold, members: Sequence[Member], weights: Sequence[float], fixed: dict) -> PostProcessing:
     """Try each post-processing step in turn, and keep those that pay. Settings in `fixed` stay as they are."""
     rule = starting_rule(oof, fixed)
     best = fit(oof, members, rule, weights)[1]
-    for step in [*steps_to_try(oof), {"file_floor": 0.0}, {"file_max": 0.0}, {"prior": 0.0}]:
+    for step in [*steps_to_try(oof), *({name: 0.0} for name, step in STEPS.items() if step.start)]:
         if not step.keys() & fixed.keys() and rule.replace(**step) != rule:
             score = fit(oof, members, rule.replace(**step), weights)[1]
             if score > best + smallest_gain(oof):

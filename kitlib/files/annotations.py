@@ -135,3 +135,13 @@ def _calls(table: pd.DataFrame, first: str, last: str) -> pd.DataFrame:
     names = pd.Series([tuple(filter(None, row)) for row in cells], table.index, object)
     file = next((table[name] for name in _FILE_COLUMNS if name in table), "")
     return pd.DataFrame({"start": start, "end": end, "names": names, "file": file})
+
+
+def free_stretches(calls: Iterable[tuple[float, float]], duration_s: float) -> list[tuple[float, float]]:
+    """What `calls` leave of a recording."""
+    stretches, free_from = [], 0.0
+    for start, end in [*sorted(calls), (duration_s, duration_s)]:
+        if min(start, duration_s) > free_from:
+            stretches.append((free_from, min(start, duration_s)))
+        free_from = max(free_from, end)
+    return stretches

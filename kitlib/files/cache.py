@@ -17,11 +17,20 @@ Arrays = dict[str, np.ndarray]
 
 
 class Cache:
-    """`work_dir/cache/<name>.sqlite`, for any number of threads and processes. Without a folder, nothing is kept."""
+    """`work_dir/cache/<name>.sqlite`, for any number of threads and processes. Without a folder, nothing is kept.
 
-    def __init__(self, work_dir: StrPath | None, name: str) -> None:
-        folder = mounts.scratch(Path(work_dir or "", "cache").expanduser())
-        self.path, self._lock, self._store = folder / f"{name}.sqlite", threading.Lock(), None
+    A `lasting` one took hours, and is `work_dir/<name>.sqlite`. On Kaggle it is an output, and attached ones count.
+    """
+
+    def __init__(self, work_dir: StrPath | None, name: str, lasting: bool = False) -> None:
+        folder, file = Path(work_dir or "").expanduser(), f"{name}.sqlite"
+        if not lasting or folder.absolute().is_relative_to(mounts.root() / "input"):
+            folder = mounts.scratch(folder / "cache")
+        self.path, self._lock, self._store = folder / file, threading.Lock(), None
+        attached = [place / file for place in mounts.attached() if lasting and (place / file).exists()]
+        self._attached = [
+            sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True, check_same_thread=False) for path in attached
+        ]
         if work_dir:
             folder.mkdir(parents=True, exist_ok=True)
             self._store = sqlite3.connect(self.path, timeout=600, isolation_level=None, check_same_thread=False)
@@ -35,7 +44,7 @@ class Cache:
     def get_many(self, keys: Sequence[object], compute: Callable[[list[int]], Sequence[Arrays]]) -> list[Arrays]:
         """`get` for results that share their work. `compute` is given the positions of the missing keys."""
         digests = [fingerprint([FORMAT, key]) for key in keys]
-        rows = [self._execute("SELECT content FROM arrays WHERE key = ?", digest) for digest in digests]
+        rows = [self._find(digest) for digest in digests]
         found = {index: safetensors.numpy.load(row[0]) for index, row in enumerate(rows) if row}
         missing = [index for index, row in enumerate(rows) if not row]
         for index, arrays in zip(missing, compute(missing) if missing else []):
@@ -44,9 +53,15 @@ class Cache:
             self._execute("INSERT OR REPLACE INTO arrays VALUES (?, ?)", digests[index], content)
         return [found[index] for index in range(len(keys))]
 
-    def _execute(self, statement: str, *values: object) -> Any:
+    def _find(self, digest: str) -> Any:
+        query = "SELECT content FROM arrays WHERE key = ?"
+        return next(
+            filter(None, (self._execute(query, digest, store=store) for store in [None, *self._attached])), None
+        )
+
+    def _execute(self, statement: str, *values: object, store: sqlite3.Connection | None = None) -> Any:
         try:
             with self._lock:
-                return self._store and self._store.execute(statement, values).fetchone()
+                return (store := store or self._store) and store.execute(statement, values).fetchone()
         except sqlite3.Error as error:
             raise KitError(f"The cache {self.path} cannot be used: {error}. It is safe to delete.") from error

@@ -24,7 +24,7 @@ class MissingColumn(KitError):
 
 
 def read_table(
-    path: StrPath, required: Sequence[str], keep_case: bool = False, free_text: bool = False
+    path: StrPath, required: Sequence[str], keep_case: bool = False, free_text: bool = False, whole: bool = False
 ) -> pd.DataFrame:
     """Read a delimited UTF-8 table with every cell as text, as typed but for surrounding space.
 
@@ -32,6 +32,7 @@ def read_table(
     Column names come back in lower case with underscores; with `keep_case` only the required ones do.
     The index holds line numbers, and `attrs["path"]` the file, for error messages.
     With `free_text`, the remarks that Raven writes stop nothing: in the system's encoding, and with bare quotes.
+    With `whole`, columns without a name stay, so that `update_table` can write all of it back.
     """
     path = Path(path)
     try:
@@ -62,10 +63,12 @@ def read_table(
         raise KitError(f"{path} is not a well-formed table: {error}. Is a quote left open?") from error
     names = [name if keep_case and _key(name) not in required else _key(name) for name in typed]
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)
+    if whole:
+        table.columns = [name or " " * (number + 1) for number, name in enumerate(names)]
     table = table.loc[:, table.columns != ""]
     if table.columns.has_duplicates:
         raise KitError(f"{path} has more than one column named {listing(table.columns[table.columns.duplicated()])}.")
-    table.attrs = {"path": str(path), "separator": separator}
+    table.attrs = {"path": str(path), "separator": separator, "header_line": skipped}
     return table
 
 
@@ -128,12 +131,23 @@ def _floats(text: pd.Series) -> pd.Series:
     return pd.to_numeric(plain, errors="coerce").astype(float).replace([np.inf, -np.inf], np.nan)
 
 
+def as_text(cell: object) -> object:
+    """A cell that a spreadsheet would run as a formula gets a leading quote."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+
+def update_table(table: pd.DataFrame, path: Path, as_read: dict) -> None:
+    """Write back a user's table as it is, with the title and separator that the `attrs` of `read_table` tell of.
+
+    New cells must have been through `as_text`.
+    """
+    title = path.read_text(encoding="utf-8-sig").splitlines(True)[: as_read["header_line"] - 1] if as_read else []
+    rows = table.rename(columns=str.strip).to_csv(sep=as_read.get("separator", ","), index=False, lineterminator="\n")
+    write_text(path, "".join([*title, rows]))
+
+
 def table_text(table: pd.DataFrame, separator: str = ",") -> str:
     """What `write_table` writes."""
-
-    def as_text(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
     return table.map(as_text).rename(columns=as_text).to_csv(sep=separator, index=False, lineterminator="\n")
 
 

@@ -19,7 +19,7 @@ from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath, read_document, write_document
 from kitlib.inference.postprocessing import (
     ABSENT,
-    FOR_SUBMISSIONS,
+    FOR_RANKING,
     PostProcessing,
     Scores,
     Stage,
@@ -129,7 +129,7 @@ class Blend:
 
     def for_people(self) -> "Blend":
         """The blend whose `probabilities` can be read as such: without the steps for submissions only."""
-        rule = self.rule.without(*FOR_SUBMISSIONS).replace(softmax=bool(self.calibration))
+        rule = self.rule.without(*FOR_RANKING).replace(softmax=bool(self.calibration))
         return dataclasses.replace(self, rule=rule, call_rates=[])
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:

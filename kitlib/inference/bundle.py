@@ -22,6 +22,7 @@ class Bundle:
 
     blend: Blend
     networks: list[list[tuple[Path, NetworkSpec]]]
+    name: str = "unpacked"  # a digest: enough to tell, from a log, which bundle ran
 
     @classmethod
     def of_runs(cls, blend: Blend, runs: Sequence[Run]) -> "Bundle":
@@ -48,12 +49,7 @@ class Bundle:
             raise KitError(f"{source} has {len(blend.members)} members, but networks for {len(networks)}.")
         for path, sha256 in {(path, spec.sha256) for member in networks for path, spec in member}:
             read_weights(path, sha256)
-        return cls(blend, networks)
-
-    @property
-    def name(self) -> str:
-        """Enough to tell, from a log, which bundle ran."""
-        return fingerprint(self.blend.to_json())[:8]
+        return cls(blend, networks, fingerprint(stored["blend"])[:8])
 
     def __str__(self) -> str:
         return f"Bundle {self.name} ({', '.join(member.name for member in self.blend.members)})"

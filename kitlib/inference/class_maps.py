@@ -41,10 +41,19 @@ def read_labels(path: StrPath, outputs: int) -> list[list[str]]:
         lines = [line for line in Path(path).read_text(encoding="utf-8-sig").splitlines() if line.strip(" ,;\t")]
     except (OSError, UnicodeDecodeError) as error:
         raise KitError(f"{path} cannot be read as UTF-8 text: {error}") from error
-    if len(lines) - outputs not in (0, 1):
-        raise KitError(f"{path} has {len(lines):,} labels, but the model's scores have {outputs:,} columns.")
-    rows = csv.reader(re.sub("[;\t]", ",", line) for line in lines[-outputs:])
-    return [[name.strip() for cell in row for name in (*cell.split("_"), cell.replace("_", " "))] for row in rows]
+    cells = csv.reader(re.sub("[;\t]", ",", line) for line in lines)
+    rows = [[name.strip() for cell in row for name in (*cell.split("_"), cell.replace("_", " "))] for row in cells]
+    above, rows = rows[: max(0, len(rows) - outputs)], rows[-outputs:]
+    is_species = any(_BINOMIAL.fullmatch(name) and not name.endswith(" name") for row in above for name in row)
+    if len(rows) < outputs or len(above) > 1 or is_species:
+        raise KitError(
+            f"{path} has {len(lines):,} labels, but the model's scores have {outputs:,} columns. "
+            "It needs a line for each, below at most one of headings."
+        )
+    # A table may be in another order than the outputs, if it numbers them.
+    return (
+        sorted(rows, key=lambda row: int(row[0])) if {row[0] for row in rows} == set(map(str, range(outputs))) else rows
+    )
 
 
 def match_labels(labels: list[list[str]], competition: Competition) -> tuple[dict[str, int], dict[str, list[int]]]:

@@ -42,7 +42,7 @@ def score_in_time(
     # Before any file has shown what is normal, a lone worker must not wait out the whole limit on a hung one.
     patience = (deadline - clock()) / min(4, len(files))
     yield scored, failures
-    while len(scored) + len(failures) < len(files) and clock() < deadline:
+    while len(scored) + len(failures) < len(files) and clock() < deadline and workers.count:
         while waiting and workers.offer(waiting[0], members):
             waiting.popleft()
         outcomes = workers.collect(min(0.5, max(0, deadline - clock())), patience)
@@ -55,6 +55,6 @@ def score_in_time(
         if outcomes and recent:
             patience = max(_HUNG_AT_LEAST_S, _HUNG_FACTOR * max(sum(s.cost_s for s in file) for file in recent))
         if outcomes and recent and waiting:
-            rounds = np.ceil(len(waiting) / workers.count) + 1
+            rounds = np.ceil(len(waiting) / max(1, workers.count)) + 1
             members = _affordable(recent, members, deadline - clock(), rounds)
         yield scored, failures

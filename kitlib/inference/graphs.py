@@ -11,11 +11,12 @@ from kitlib.inference.network import EMBEDDING
 
 
 def expose_embedding(source: Path, target: Path) -> None:
-    """Copy one of the kit's networks, with what its last convolution, the classifier, is fed as a further output."""
+    """Copy a model, with what its classifier is fed as a further output: its last convolution, or linear layer."""
     model = onnx.load(source)
-    convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
-    if convolutions and EMBEDDING not in [output.name for output in model.graph.output]:
-        model.graph.node.append(helper.make_node("Identity", [convolutions[-1].input[0]], [EMBEDDING]))
+    has_map = model.graph.input[0].name == "mel"  # the kit's own networks
+    layers = [node for node in model.graph.node if node.op_type in (["Conv"] if has_map else ["Gemm", "MatMul"])]
+    if layers and EMBEDDING not in [output.name for output in model.graph.output]:
+        model.graph.node.append(helper.make_node("Identity", [layers[-1].input[0]], [EMBEDDING]))
         model.graph.output.append(helper.make_tensor_value_info(EMBEDDING, onnx.TensorProto.FLOAT, None))
     onnx.save(model, target)
 

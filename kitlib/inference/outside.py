@@ -47,7 +47,7 @@ def import_onnx(
     seen : the recordings that it was trained on. Unless this is empty or names a focal recording, it is taken to have
         seen all of those.
     """
-    from kitlib.inference.graphs import copy_whole  # nothing else here needs the onnx package
+    from kitlib.inference.graphs import copy_whole, expose_embedding  # nothing else here needs the onnx package
 
     model, folder = Path(model).expanduser(), Path(folder).expanduser()
     size = round(checked("rate", rate, Count) * checked("window_s", window_s, Positive))
@@ -57,6 +57,9 @@ def import_onnx(
     with atomic_folder(folder, "run") as scratch:
         copy_whole(model, scratch / "model.onnx")
         outputs = _try_on_noise(model, scratch / "model.onnx", size)
+        if len(outputs) == 1:  # as in BirdNET's usual export
+            expose_embedding(scratch / "model.onnx", scratch / "model.onnx")
+            outputs = _try_on_noise(model, scratch / "model.onnx", size)
         output, embedding = _find_outputs(model, outputs, output, embedding)
         scores = outputs[output]
         columns, stand_ins = (
@@ -83,7 +86,7 @@ def import_onnx(
             output=output, embedding=embedding, columns=list(columns.values()), relatives=list(stand_ins.values()),
             probabilities=probabilities, softmax=softmax,
         )  # fmt: skip
-        if (folder / "run.json").exists() and not _is_same_model(Run.open(folder), spec):
+        if (folder / "run.json").exists() and not _is_same_model(Run.open(folder), spec, model):
             raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
         write_document(scratch / "seen.json", {"recordings": sorted(ids)})
         story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
@@ -98,9 +101,10 @@ def import_onnx(
     return Run.open(folder)
 
 
-def _is_same_model(run: Run, spec: NetworkSpec) -> bool:
-    fields = ("sha256", "classes", "columns", "output", "geometry", "features")
-    return run.info["state"] == "imported" and all(getattr(run.spec, name) == getattr(spec, name) for name in fields)
+def _is_same_model(run: Run, spec: NetworkSpec, model: Path) -> bool:
+    fields = ("classes", "columns", "output", "geometry", "features")
+    is_same_file = run.info["state"] == "imported" and run.spec.sha256 in (spec.sha256, file_digest(model))
+    return is_same_file and all(getattr(run.spec, name) == getattr(spec, name) for name in fields)
 
 
 def _try_on_noise(model: Path, copy: Path, size: int) -> dict[str, np.ndarray]:

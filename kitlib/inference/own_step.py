@@ -29,6 +29,8 @@ def window_table(
         for row in form.row_ids(path, count)
     ]
     table = pd.DataFrame(rows, columns=["row_id", "file", "site", "hour"])
+    if table["row_id"].duplicated().any():  # a folder per species may have rec1.wav in each
+        table["row_id"] = np.repeat([f"{path.parent}/" for path in places], list(counts)) + table["row_id"]
     return pd.concat([table, pd.DataFrame(values, columns=classes, dtype=float)], axis=1)
 
 

@@ -17,47 +17,56 @@ _QUIET_ODDS = 0.05  # of all classes together, where none calls
 _FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
 SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
 _SPECIES_HOP = SPECIES_WINDOWS // 2  # they overlap by half
-ON_PROBABILITIES = ("file_floor", "smoothing", "file_max", "prior")  # the steps of `probabilities`
-FOR_SUBMISSIONS = ("file_floor", "file_max", "prior", "combine")  # they improve the order, but leave no probabilities
+
+
+class Step(NamedTuple):
+    """What the kit must know of a post-processing step."""
+
+    acts_on: Literal["logits", "probabilities", "blend"]  # in `pool_windows`, in `probabilities`, or in `answer`
+    tries: tuple = ()  # values for the search
+    only_for: Literal["", "ranking", "decisions"] = ""  # a submission with such a metric; `predict` does without
+    start: float = 0.0  # if the search starts with it on
+    across_windows: bool = False  # a focal recording is scored as one window, of no site, and cannot judge it
+
+
+STEPS = {
+    "rivalry": Step("logits", (0.0,)),
+    "pooling": Step("logits", ("max",)),
+    "overlap": Step("logits", (True,), across_windows=True),
+    "smoothing": Step("probabilities", (0.2, 0.4), across_windows=True),
+    "two_level": Step("logits", (False,), "decisions"),
+    "file_floor": Step("probabilities", (0.5,), "ranking", start=0.5),
+    "file_max": Step("probabilities", (0.5, 1.0), "ranking", start=0.5, across_windows=True),
+    "combine": Step("blend", ("rank",), "ranking"),
+    "prior": Step("probabilities", (0.2, 0.5), "ranking", start=0.2, across_windows=True),
+    "softmax": Step("logits"),
+    "species_set": Step("logits", only_for="decisions"),
+}
+FOR_RANKING = [name for name, step in STEPS.items() if step.only_for == "ranking"]
 
 
 @dataclass(frozen=True)
 class PostProcessing(Checked):
-    """The post-processing steps. A blend holds them as its `rule`.
-
-    Attributes
-    ----------
-    pooling : "own" is each member's pooling; "max" takes the highest logit in a window.
-    rivalry : for members trained with softmax, from the logits as they are (0) to their log-softmax (1).
-    softmax : those members give the log-odds of their softmax instead, so that one call is not several classes.
-    overlap : average each window with the two that overlap it by half (TTA).
-    file_floor : where a file's median logit is too high for absent classes, this share of the excess is taken off.
-    smoothing : the share of a window's probability that comes from its two neighbours.
-    file_max : probabilities are scaled by the class's maximum in the file, to this power.
-    prior : the share of the site's and the hour's log-odds that is added to a class's logit.
-    two_level : decisions need the class in the file's species set too.
-    species_set : "blend" averages the members in each long window; "members" averages each one's best long window.
-    combine : "logit" averages logits. For a submission also "rank" (scores) or "vote" (decisions).
-    """
+    """The value of each of `STEPS`. A blend holds them as its `rule`, and docs/settings.md explains them."""
 
     noun = "post-processing step"
 
-    pooling: Literal["own", "max"] = "own"
-    rivalry: Share = 0.5
-    softmax: bool = False
-    overlap: bool = False
-    file_floor: Share = 0.0
-    smoothing: Share = 0.0
-    file_max: Amount = 0.0
-    prior: Share = 0.0
-    two_level: bool = True
-    species_set: Literal["blend", "members"] = "blend"
-    combine: Literal["logit", "rank", "vote"] = "logit"
+    pooling: Literal["own", "max"] = "own"  # within a window
+    rivalry: Share = 0.5  # for members trained with softmax: from their logits (0) to their log-softmax (1)
+    softmax: bool = False  # they give their softmax's log-odds instead, so that one call is not several classes
+    overlap: bool = False  # TTA: average each window with the two that overlap it by half
+    file_floor: Share = 0.0  # of what a file's median logit is too high for absent classes, this is taken off
+    prior: Share = 0.0  # of the site's and the hour's log-odds is added
+    smoothing: Share = 0.0  # of a window's probability comes from its two neighbours
+    file_max: Amount = 0.0  # probabilities are scaled by the class's maximum in the file, to this power
+    two_level: bool = True  # decisions need the class in the file's species set too
+    species_set: Literal["blend", "members"] = "blend"  # from the blend's best long window, or each member's
+    combine: Literal["logit", "rank", "vote"] = "logit"  # what is averaged over the members
 
     @property
     def keeps_order(self) -> bool:
         """Whether probabilities are in the order of their logits."""
-        return not any(getattr(self, step) for step in ON_PROBABILITIES)
+        return not any(getattr(self, name) for name, step in STEPS.items() if step.acts_on == "probabilities")
 
     def without(self, *steps: str) -> "PostProcessing":
         return self.replace(**{step: getattr(PostProcessing, step) for step in steps})
@@ -126,7 +135,7 @@ def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProc
 
     starts = np.arange(count) * window_s
     windows = pooled(starts)
-    if rule.overlap and count > 1:
+    if rule.overlap and 1 < count < len(timeline.times):  # with one logit a window, it would only move calls
         between = np.vstack([windows[:1], pooled(starts[1:] - window_s / 2), windows[-1:]])
         windows = windows / 2 + (between[:-1] + between[1:]) / 4
     if not rule.two_level:
@@ -200,7 +209,10 @@ def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.nd
 
 
 def probabilities(scores: Scores, rule: PostProcessing) -> np.ndarray:
-    """(windows, classes): sigmoids, lowered, smoothed and scaled within each file. NaN stays NaN."""
+    """(windows, classes): sigmoids, lowered, smoothed and scaled within each file. NaN stays NaN.
+
+    The rows are those of all files, one after another: `scores.counts` tells them apart.
+    """
     logits = scores.windows.astype(np.float64)  # float32 would round confident scores into ties
     firsts = scores.counts.cumsum() - scores.counts
     if rule.file_floor:

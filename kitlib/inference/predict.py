@@ -18,6 +18,7 @@ from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.postprocessing import Stage
 from kitlib.inference.run import Run
+from kitlib.inference.timeline import window_places
 
 
 def predict(
@@ -80,11 +81,7 @@ def score_files(
     for file, arrays in for_each_file(stored, files, "Scoring", failures):
         if arrays["silent"].item():
             print(f"{file} is silent, or all NaN. Its scores mean nothing.", file=sys.stderr)
-        starts = np.arange(len(arrays["probabilities"])) * window_s
-        ends = np.minimum(starts + window_s, arrays["seconds"])
-        places = pd.DataFrame(
-            {"file": pd.Series([str(file)] * len(starts), dtype=object), "start": starts, "end": ends}
-        )
+        places = window_places([(str(file), arrays["seconds"].item())], window_s)
         yield places.join(pd.DataFrame(arrays["probabilities"], columns=blend.classes))
     if len(failures) == len(files):
         raise KitError(f"No file could be read: {listing_causes(failures)}")

@@ -1,7 +1,8 @@
 """A run as the rest of the kit sees it: a folder with an exported network and its story."""
 
+import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ import pandas as pd
 
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.folds import ANY_FOCAL
-from kitlib.files.storage import StrPath, as_paths, read_document, recover
-from kitlib.inference.network import Network, NetworkSpec
+from kitlib.files.storage import StrPath, as_paths, file_digest, read_document, recover
+from kitlib.inference.network import EMBEDDING, Network, NetworkSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +49,24 @@ class Run:
         if not self.info.get("network"):
             raise KitError(f"The run {self.folder} has not exported itself yet. Train it again to resume it.")
         return NetworkSpec.from_json(self.info["network"])
+
+    @cached_property
+    def embedder(self) -> "Run":
+        """This run, read for what its classifier is fed: timelines without classes, which pool by their mean."""
+        spec, folder = self.spec, self.folder
+        if spec.output and not spec.classes:
+            return self
+        if spec.is_outside and not spec.embedding:
+            raise KitError(f"{folder} has no embedding output, and no last linear layer whose input could be one.")
+        if not spec.is_outside and EMBEDDING not in [entry.name for entry in self.network().session.get_outputs()]:
+            from kitlib.inference.graphs import expose_embedding  # nothing else here needs the onnx package
+
+            folder = Path(tempfile.mkdtemp(self.name))
+            expose_embedding(self.onnx_path, folder / "model.onnx")
+            spec = replace(spec, sha256=file_digest(folder / "model.onnx"))
+        spec = replace(spec, output=spec.embedding or EMBEDDING, classes=[], sharpness=[0.0], softmax=False, head="")
+        spec = replace(spec, columns=None, relatives=None, probabilities=False)
+        return Run(folder, self.info | {"network": spec.to_json()})
 
     def network(self, threads: int = 1) -> Network:
         return Network(self.onnx_path, self.spec, threads)

@@ -3,13 +3,14 @@
 import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
 from kitlib.base.parallel import for_each_file, threads_per_file
 from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
-from kitlib.files.storage import StrPath, file_version
+from kitlib.files.storage import StrPath, file_digest, file_version
 from kitlib.inference.chunks import compute_timelines, file_timelines
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run
@@ -23,22 +24,34 @@ Excerpt = Callable[[str], tuple[object, Callable[[], np.ndarray]]]
 def stored_timelines(
     wanted: Mapping[str, Sequence[Run]], work_dir: StrPath | None, window_s: float, excerpt: Excerpt | None = None
 ) -> Iterator[tuple[str, dict[Run, Timeline]]]:
-    """Timelines by path and run, condensed to half of `window_s`. Files that cannot be read drop out."""
-    cache, network = (
-        Cache(work_dir, "timelines"),
-        functools.cache(lambda run: run.network(threads_per_file(len(wanted)))),
-    )
+    """Timelines by path and run, condensed to half of `window_s`. Files that cannot be read drop out.
 
-    def of_file(path: str) -> dict[Run, Timeline]:
-        runs, (variant, read) = wanted[path], excerpt(path) if excerpt else (None, None)
+    An outside model is slow. So its embeddings are stored whenever its scores are, and both by a file's content.
+    """
+    cache = Cache(work_dir, "timelines")
+    lasting = functools.cache(lambda: Cache(work_dir, "embeddings", lasting=True))
+    network = functools.cache(lambda run: run.network(threads_per_file(len(wanted))))
 
+    def fetch(
+        store: Cache, path: str, runs: list[Run], key: object, read: Callable[[], np.ndarray] | None
+    ) -> dict[Run, Timeline]:
         def compute(missing: list[int]) -> list[Arrays]:
             own = [network(runs[index]) for index in missing]
             lines = compute_timelines(own, [read()], window_s) if read else file_timelines(own, path, window_s)
             return [_as_arrays(line, window_s) for line in lines]
 
-        keys = [[run.spec.digest, file_version(path), window_s, variant] for run in runs]
-        return {run: _as_timeline(arrays, run.spec) for run, arrays in zip(runs, cache.get_many(keys, compute))}
+        stored = store.get_many([[run.spec.digest, key, window_s] for run in runs], compute)
+        return {run: _as_timeline(arrays, run.spec) for run, arrays in zip(runs, stored)}
+
+    def of_file(path: str) -> dict[Run, Timeline]:
+        version, (variant, read) = file_version(path), excerpt(path) if excerpt else (None, None)
+        slow = [run for run in wanted[path] if run.spec.is_outside and not excerpt and Path(path).is_file()]
+        found = fetch(cache, path, [run for run in wanted[path] if run not in slow], [version, variant], read)
+        if slow:
+            digest = cache.get(version, lambda: {"digest": np.frombuffer(bytes.fromhex(file_digest(path)), np.uint8)})
+            both = dict.fromkeys([*slow, *(run.embedder for run in slow if run.spec.embedding)])
+            found |= fetch(lasting(), path, list(both), digest["digest"].tolist(), None)
+        return found
 
     return for_each_file(of_file, wanted, "Scoring")
 

@@ -124,7 +124,7 @@ def _report(
     if dropped := [member.name for member in blend.members[kept:]]:
         alarms.append(f"To end in time, these members were left out for all files: {', '.join(dropped)}.")
     if late := files - len(scored) - len(failures):
-        alarms.append(f"OUT OF TIME: {late} of {files} files were NOT SCORED. Their rows are filled in.")
+        alarms.append(f"OUT OF TIME, or of workers: {late} of {files} files were NOT SCORED. Their rows are filled in.")
     for alarm in alarms:
         print(f"WARNING: {alarm}", file=sys.stderr)
 

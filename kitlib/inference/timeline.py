@@ -1,10 +1,11 @@
 """The timeline: one model's logits for one recording, and their pooling into windows."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 # An end shorter than this is no window of its own: 2022's files are a minute, give or take milliseconds.
 SHORTEST_WINDOW_S = 0.5
@@ -14,6 +15,16 @@ _PER_ENTRY = ("times", "logits", "weights", "peaks")
 def count_windows(duration_s: float, window_s: float) -> int:
     """How many windows a recording has; at least one."""
     return max(1, int(np.ceil((duration_s - min(SHORTEST_WINDOW_S, window_s / 2)) / window_s)))
+
+
+def window_places(files: Iterable[tuple[str, float]], window_s: float) -> pd.DataFrame:
+    """A row per window of files with these durations: `file`, `start`, `end` in seconds."""
+    rows = [
+        (file, start, min(start + window_s, duration_s))
+        for file, duration_s in files
+        for start in np.arange(count_windows(duration_s, window_s)) * float(window_s)
+    ]
+    return pd.DataFrame(rows, columns=["file", "start", "end"]).astype({"file": object})
 
 
 @dataclass(frozen=True, eq=False)

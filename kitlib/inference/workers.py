@@ -52,7 +52,8 @@ class Workers:
     def __init__(self, make_scorer: MakeScorer, count: int) -> None:
         self.make_scorer = make_scorer
         self._workers = [self._start() for _ in range(count)]
-        self._longest_s, self._failed_starts = 0.0, 0  # the former of the files that were scored
+        self._has_started, self._failed_starts = False, 0
+        self._longest_s = 0.0  # of the files that were scored
 
     def _start(self) -> _Worker:
         context = multiprocessing.get_context("spawn")  # a fork would inherit the notebook's threads and their locks
@@ -91,7 +92,10 @@ class Workers:
             else:
                 continue
             if isinstance(message, KitError):
-                raise message
+                if not self._has_started:
+                    raise message
+                self._replace(worker)  # others could load the networks, so memory was short
+                continue
             if isinstance(message, float):
                 worker.duration_s = message
                 continue
@@ -99,6 +103,7 @@ class Workers:
                 self._longest_s = max(self._longest_s, worker.duration_s)
             if worker.file:
                 outcomes.append((worker.file, message))
+            self._has_started |= message is None
             worker.ready, worker.file = True, None
         return outcomes
 
@@ -110,7 +115,7 @@ class Workers:
         self._failed_starts += not worker.ready
         if worker.ready or self._failed_starts <= _RETRIES:
             self._workers.append(self._start())
-        if not self._workers:
+        if not self._workers and not self._has_started:
             raise KitError(
                 f"The networks could not be loaded: the workers died (exit code {worker.process.exitcode}). "
                 "Is memory short, or does a script lack `if __name__ == '__main__':`?"

@@ -102,6 +102,16 @@ def stage(
 
 def _send(values: dict[str, Any], inputs: Inputs, work: Path, trains: bool) -> dict[str, Any]:
     """The parameters for Kaggle. What they name joins `inputs`, and what the notebook would take from `work`."""
+    recipes = recipes_to_start(values | {"weights": ""}) if "pseudo_labels" in values else []
+    if recipes and not (inputs.kernels or inputs.datasets or values["teacher"]):  # else they may come from there
+        local = {
+            "pseudo_labels": workspace.pseudo_labels_for(work / "runs" / (values["name"] or "-"), work),
+            "strong_labels": work / "presence/strong_labels.csv",
+        }
+        used = {"pseudo_labels": recipes[0].pseudo_share, "strong_labels": recipes[0].presence_guided}
+        values = values | {
+            name: str(path) for name, path in local.items() if used[name] and not values[name] and path.exists()
+        }
     values = inputs.translate("", values)
     if values.get("teachers") == [] and not (values.get("outside") or inputs.kernels or inputs.datasets):
         inputs.teachers.append("blend")  # the default of 04_pseudo_label and 09_noisy_student

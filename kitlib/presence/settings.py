@@ -9,7 +9,6 @@ from xgboost import XGBClassifier
 
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Checked, Count, Positive, Share
-from kitlib.inference.embeddings import embedder
 from kitlib.inference.run import Run
 from kitlib.presence.embeddings import EmbeddingFeatures
 from kitlib.presence.features import ClipFeatures
@@ -67,5 +66,5 @@ class Settings(Checked):
     @cached_property
     def features(self) -> ClipFeatures | EmbeddingFeatures:
         if self.embeddings:
-            return EmbeddingFeatures(embedder(Run.open(self.embeddings)).network())
+            return EmbeddingFeatures(Run.open(self.embeddings).embedder.network())
         return ClipFeatures(self.rate, self.percentiles)

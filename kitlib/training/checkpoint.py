@@ -1,5 +1,6 @@
 """How far a run has come, the learning rate that follows from it, and the checkpoint that holds it."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -86,6 +87,15 @@ def save_checkpoint(
         tensors |= {f"optimizer.{index}.{key}": value for key, value in moments.items()}
     metadata = {"progress": json.dumps(dataclasses.asdict(state)), "scaler": json.dumps(scaler.state_dict())}
     save_tensors(path, tensors, metadata)
+
+
+def seen_by_weights(path: Path | None) -> frozenset[str]:
+    """What a run's model.safetensors has seen, wherever it was copied. Other files do not say."""
+    if not path or path.suffix != ".safetensors":
+        return frozenset()
+    with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+        return frozenset(json.loads((file.metadata() or {}).get("kitlib_seen", "[]")))
+    return frozenset()  # loading it names the fault
 
 
 def checkpoint_step(path: Path) -> int:

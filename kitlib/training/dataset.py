@@ -1,7 +1,7 @@
 """What one fold of a recipe may learn from, and what it is validated on. No audio is opened here."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,9 @@ from kitlib.files.storage import StrPath, fingerprint
 from kitlib.files.tables import numbers, read_table, refuse_cells, seconds
 from kitlib.recipes import Recipe
 from kitlib.training.clips import Clip
-from kitlib.training.noise import Noise, free_stretches, gather_noise, source_id
+from kitlib.training.noise import Noise, gather_noise, source_id
 from kitlib.training.pseudo_labels import PseudoLabels
-from kitlib.training.teacher import Teacher
+from kitlib.training.teacher import TeacherOutputs
 
 _OTHERS_SHARE = 0.25  # of a specialist's focal examples
 
@@ -32,6 +32,7 @@ class Pool:
     targets: np.ndarray
     chances: np.ndarray
     weights: np.ndarray
+    origin: str = ""  # stands for the `targets` if they are a model's: their last bits differ between machines
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Dataset:
     noise: Noise
     guides: dict[str, np.ndarray]  # by path: (stretches, 3) of start, end and the probability of a bird
     inherited: frozenset[str]  # the recordings that its ancestors and teachers saw
-    teacher: Teacher | None = None
+    teacher: TeacherOutputs | None = None
 
     @property
     def training_clips(self) -> list[Clip]:
@@ -59,11 +60,16 @@ class Dataset:
         """A digest of names, sizes, stretches and labels, and of nothing that depends on where the files are."""
         clips = self.training_clips + self.validation.clips
         files = {path: (Path(path).name, _size(path)) for path in {clip.path for clip in clips}}
-        arrays = [array for pool in (*self.pools, self.validation) for array in (pool.targets, pool.weights)]
         digests = [
-            fingerprint(np.nan_to_num(array).astype(np.float16).tobytes()) for array in (*arrays, *self.guides.values())
-        ]
+            digest
+            for pool in (*self.pools, self.validation)
+            for digest in (pool.origin or _digest(pool.targets), _digest(pool.weights))
+        ] + list(map(_digest, self.guides.values()))
         return fingerprint([self.classes, digests, [(*files[clip.path], clip.start, clip.end) for clip in clips]])
+
+
+def _digest(values: np.ndarray) -> str:
+    return fingerprint(np.nan_to_num(values).astype(np.float16).tobytes())
 
 
 def _size(path: str) -> int:
@@ -124,7 +130,7 @@ def build_dataset(
             )
         targets = pseudo.targets[np.ix_(rows["index"], [competition.classes.index(name) for name in classes])]
         targets = np.where(np.isin(classes, pseudo.taught), targets, np.nan)
-        pools.append(_window_pool(rows, targets, recipe, np.ones(len(rows))))
+        pools.append(replace(_window_pool(rows, targets, recipe, np.ones(len(rows))), origin=pseudo.origin))
         shares.append(recipe.pseudo_share)
 
     if "extra" in recordings:  # whoever judges this run knows only the competition's recordings of that recordist
@@ -132,6 +138,8 @@ def build_dataset(
         inherited |= set(recordings["id"][~is_extra & recordings["group"].isin(recordings["group"][is_extra & ~held])])
         wanted = wanted & ~is_extra
     new = held & wanted & unseen(recordings, inherited | set(recordings["id"][~held]))
+    if inherited and held.any() and not (new.any() or (held_scapes & unseen(soundscapes, inherited)).any()):
+        print(f"Nothing can score this run: its teachers or weights have seen fold {fold}. Take those of that fold.")
     validation = validation_sample(recordings[new], recipe.validation_clips)
     return Dataset(
         classes,
@@ -158,7 +166,7 @@ def allowed_classes(competition: Competition, recipe: Recipe) -> list[str]:
 
 
 def _focal_pool(recordings: pd.DataFrame, classes: list[str], recipe: Recipe, rare: set[str]) -> Pool:
-    """A clip per recording, or per stretch that its `cuts` leave."""
+    """A clip per recording, or per stretch that corrections leave of it."""
     primary = label_matrix(([name] for name in recordings["primary_label"]), classes)
     secondary = np.where(np.isin(classes, list(rare)), 1, recipe.secondary_target).astype(np.float32)
     targets = np.maximum(primary, secondary * label_matrix(recordings["secondary_labels"], classes))
@@ -168,10 +176,11 @@ def _focal_pool(recordings: pd.DataFrame, classes: list[str], recipe: Recipe, ra
     weights = np.ones(len(recordings)) * np.asarray(recordings.get("weight", 1.0))
     if recipe.distance_power:
         weights *= geography.distance_weights(recordings, recipe.place, recipe.distance_power)
-    stretches = [free_stretches(cuts, math.inf) for cuts in recordings.get("cuts", [()] * len(recordings))]
-    counts = np.array([len(own) for own in stretches], int)
+    stretches = list(recordings.get("stretches", [[(0.0, math.inf)]] * len(recordings)))
     clips = [Clip(path, *stretch) for path, own in zip(recordings["path"], stretches) for stretch in own]
-    return Pool(clips, *(part.repeat(counts, axis=0) for part in (targets, chances / counts.clip(min=1), weights)))
+    rows = np.repeat(np.arange(len(recordings)), np.array([len(own) for own in stretches], int))
+    lengths = np.array([min(clip.end - clip.start, 1e9) for clip in clips])
+    return Pool(clips, targets[rows], chances[rows] * (lengths / np.bincount(rows, lengths)[rows]), weights[rows])
 
 
 def _window_chances(windows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import inspect
+import math
 from pathlib import PurePath
+from types import CodeType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
 
@@ -16,6 +19,7 @@ from kitlib.recipes import Recipe
 
 _LIBRARIES = ("builtins", "torch", "torchaudio", "torchvision", "timm", "kitlib", "numpy", "pandas")
 _DEEPEST = 6
+_MODULE_STATE = set(vars(nn.Module())) - {"_buffers", "_modules"}
 _SAME_MINUTES = 1.25  # a ratio
 
 
@@ -24,10 +28,13 @@ def difference(stored: dict[str, Any], asked: dict[str, Any]) -> str:
     theirs, ours = (info | Recipe().to_json() | info["recipe"] for info in (stored, asked))
     keys = [*Recipe.names(), "fold", "seed", "custom", "weights", "teacher_digests", *{"arguments"} & set(stored)]
     changes = [f"{key} {theirs.get(key)!r} -> {ours[key]!r}" for key in keys if theirs.get(key) != ours[key]]
-    if stored["state"] == "finished" and not ours["steps"]:  # its length is its time
-        minutes = stored.get("minutes") or stored["train_seconds"] / 60 / 0.95 + 0.3
-        if not 1 / _SAME_MINUTES <= asked["minutes"] / minutes <= _SAME_MINUTES:
-            changes.append(f"max_minutes {minutes:.3g} -> {asked['minutes']:.3g}")
+    was_sized_by_time = not ours["steps"] or (ours["finish_in_time"] and stored["steps"] < ours["steps"])
+    if stored["state"] == "finished" and was_sized_by_time:
+        # A run of format 1 has only its time for steps.
+        before = stored.get("minutes", stored["train_seconds"] / 60 / 0.95 + 0.3) or math.inf
+        now = asked["minutes"] or math.inf
+        if max(before, now) > _SAME_MINUTES * min(before, now):
+            changes.append(f"max_minutes {before:.3g} -> {now:.3g}")
     return listing(changes) if changes else "its recordings, labels or noise differ" * (theirs["data"] != ours["data"])
 
 
@@ -39,35 +46,34 @@ def describe_arguments(code: object) -> str:
 def _values(value: Any, depth: int) -> Any:
     if value is None or isinstance(value, int | float | str | PurePath | np.generic):
         return repr(value)
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return fingerprint(repr(value.tolist()))
+    if isinstance(value, torch.Tensor | np.ndarray | pd.Series | pd.DataFrame):
+        return fingerprint(repr((value if isinstance(value, torch.Tensor) else np.asarray(value)).tolist()))
     if not depth or inspect.ismodule(value):
         return ""
     if isinstance(value, list | tuple | dict):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {str(key): _values(item, depth - 1) for key, item in items if not str(key).startswith("__")}
+        return {str(key): _values(item, depth - 1) for key, item in items if str(key)[:2] != "__" or key == "__call__"}
     if isinstance(value, functools.partial):
         return _values([value.func, value.args, value.keywords], depth)
     if inspect.ismethod(value):
         return _values([value.__self__, value.__func__], depth)
     is_own = str(getattr(value, "__module__", "builtins")).split(".")[0] not in _LIBRARIES
-    if inspect.isfunction(value):
-        used = inspect.getclosurevars(value)
-        return (
-            [
-                _parts(value),
-                _values([value.__defaults__, value.__kwdefaults__, {**used.nonlocals, **used.globals}], depth),
-            ]
-            if is_own
-            else value.__name__
-        )
+    if inspect.isfunction(value) and is_own:
+        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
+        used |= inspect.getclosurevars(value).nonlocals
+        return [_parts(value), _values([value.__defaults__, value.__kwdefaults__, used], depth)]
+    state = (
+        {**({} if inspect.isclass(value) else vars(type(value))), **getattr(value, "__dict__", {})} if is_own else {}
+    )
     if isinstance(value, nn.Module):  # its parameters may be random, and are learnt
-        attributes = {key: item for key, item in vars(value).items() if key[0] != "_" and key != "training"}
-        return _values(
-            [attributes, dict(value.named_buffers(recurse=False)), dict(value.named_children()), type(value).forward],
-            depth,
-        )
-    return _values([dict(getattr(value, "__dict__", {})), type(value).__call__], depth) if is_own else ""
+        state = {key: item for key, item in (state | vars(value)).items() if key not in _MODULE_STATE}
+    return _values(state, depth) if state else getattr(value, "__name__", "")
+
+
+def _names(code: CodeType) -> list[str]:
+    """The global names in a function, and in the comprehensions and functions inside it."""
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
+    return [*code.co_names, *inner]
 
 
 def describe_code(code: object) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import shutil
 import tempfile
 import time
@@ -19,7 +20,6 @@ from kitlib.base.errors import KitError
 from kitlib.export.to_onnx import export
 from kitlib.files import audio
 from kitlib.files.storage import StrPath, atomic_folder, lock, recover, write_document, write_manifest
-from kitlib.inference.embeddings import embedder
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run, runs_in, work_of
 from kitlib.models.build import MakePredictor, build_model
@@ -37,7 +37,7 @@ from kitlib.training.loader import Loader
 from kitlib.training.loop import Augmentation, Callback, Trainer
 from kitlib.training.losses import LOSSES, Loss, softmax
 from kitlib.training.probe import fit_probe
-from kitlib.training.teacher import Teacher, Teachers
+from kitlib.training.teacher import TeacherOutputs, Teachers
 
 _CLOSING_S = 10  # for the last checkpoint, and for a notebook to start its kernel and draw its curves
 CHECKPOINT = "checkpoint.safetensors"
@@ -113,21 +113,23 @@ def _claim_folder(job: Job, resume_from: Sequence[StrPath]) -> None:
         job.info["member"] = job.info["member"] or best.info.get("member", "")
         if "minutes" not in best.info:
             del job.info["minutes"]  # it keeps the split of format 1
+        if best.info.get("network") and not job.dataset.inherited <= best.seen:  # as `weights_seen` now declares
+            write_document(job.folder / "seen.json", {"recordings": sorted(best.seen | job.dataset.inherited)})
         if job.info["member"] != best.info.get("member", ""):
             write_document(job.folder / "run.json", best.info | {"member": job.info["member"]})
 
 
-def _consult(job: Job, teachers: Teachers, validation: bool = False) -> Teacher:
+def _consult(job: Job, teachers: Teachers, validation: bool = False) -> TeacherOutputs:
     pools = [*job.dataset.pools, *[job.dataset.validation] * validation]
     clips = [clip for pool in pools for clip in pool.clips] + job.dataset.noise.soundscapes * validation
-    return Teacher.consult(teachers, (clip.path for clip in clips), job.dataset.classes, work_of(job.folder))
+    return TeacherOutputs.consult(teachers, (clip.path for clip in clips), job.dataset.classes, work_of(job.folder))
 
 
 def _train_probe(job: Job, world: World) -> None:
     assert job.teachers
     if len(job.teachers.runs) > 1:
         raise KitError(f"A probe reads one run, but its teacher has {len(job.teachers.runs)}. Name one of them.")
-    reader, loss = embedder(job.teachers.runs[0]), job.loss or LOSSES[job.recipe.loss]
+    reader, loss = job.teachers.runs[0].embedder, job.loss or LOSSES[job.recipe.loss]
     spec, state = fit_probe(
         job.dataset, _consult(job, job.teachers, True), reader.spec, job.recipe, loss, job.info["seed"]
     )
@@ -167,7 +169,9 @@ def _train_network(job: Job, world: World) -> None:
     trainer.fit(deadline - 1.5 * (time.monotonic() - began) - _CLOSING_S)
 
     def write(folder: Path) -> NetworkSpec:
-        save_tensors(folder / "model.safetensors", trainer.result.state_dict())
+        save_tensors(
+            folder / "model.safetensors", trainer.result.state_dict(), {"kitlib_seen": json.dumps(sorted(dataset.seen))}
+        )
         spec = export(trainer.result, recipe, dataset.classes, geometry, clip, folder)
         return dataclasses.replace(spec, softmax=loss is softmax)
 

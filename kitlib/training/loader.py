@@ -1,16 +1,14 @@
 """Drawing examples. A batch depends on the seed and the step alone, so resuming needs no stored random state."""
 
 import itertools
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Generator, Iterator
 
 import numpy as np
 import torch
 
 from kitlib.backgrounds import BACKGROUND_S, coloured_noise, without_events
 from kitlib.base.errors import KitError, listing_causes
+from kitlib.base.parallel import read_ahead
 from kitlib.files import audio
 from kitlib.recipes import Recipe
 from kitlib.training.augment import Batch
@@ -21,7 +19,6 @@ from kitlib.training.noise import NOISE_SOURCES
 # A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
 _ATTEMPTS, _SYNTHETIC_BACKGROUNDS = 200, 200
-Part = TypeVar("Part")
 
 
 class Loader:
@@ -42,7 +39,9 @@ class Loader:
         self, first_step: int, threads: int, rank: int = 0, world_size: int = 1
     ) -> Generator[Batch, None, None]:
         """The batches from `first_step` on, read ahead by `threads` threads."""
-        return _read_ahead(lambda step: self.batch(step, rank, world_size), itertools.count(first_step), threads)
+        return read_ahead(
+            lambda step: self.batch(step, rank, world_size), itertools.count(first_step), threads, threads + 1
+        )
 
     def validation_batches(self, threads: int = 1) -> Iterator[Batch]:
         """The central excerpts of the held-out recordings, with nothing added."""
@@ -55,7 +54,7 @@ class Loader:
                     examples.append((audio.downmix(wave), target, 1.0, nothing, self._no_labels, nothing))
             return examples
 
-        return map(_collate, filter(None, _read_ahead(read, range(0, len(pool.clips), size), threads)))
+        return map(_collate, filter(None, read_ahead(read, range(0, len(pool.clips), size), threads, threads + 1)))
 
     def _example(self, rng: np.random.Generator) -> tuple:
         """The parts of a `Batch`."""
@@ -135,16 +134,6 @@ class Loader:
             return audio.downmix(samples)
         left = rng.random()
         return left * samples[:, 0] + (1 - left) * samples[:, 1]
-
-
-def _read_ahead(read: Callable[[int], Part], numbers: Iterable[int], threads: int) -> Generator[Part, None, None]:
-    """`map` in threads, which stay only a little ahead of the consumer."""
-    with ThreadPoolExecutor(threads) as pool:
-        jobs = (pool.submit(read, number) for number in numbers)
-        ahead = deque(itertools.islice(jobs, threads + 1))
-        while ahead:
-            yield ahead.popleft().result()
-            ahead.extend(itertools.islice(jobs, 1))
 
 
 def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:

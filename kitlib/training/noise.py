@@ -1,6 +1,5 @@
 """Where background noise comes from: `noise_dir`, windows labelled as having no call, and unlabelled soundscapes."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from kitlib.base.errors import KitError
 from kitlib.competition.labels import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
-from kitlib.files.annotations import annotated_files, call_spans
+from kitlib.files.annotations import annotated_files, call_spans, free_stretches
 from kitlib.files.storage import StrPath
 from kitlib.recipes import Recipe
 from kitlib.training.clips import Clip
@@ -84,16 +83,6 @@ def noise_clips(noise_dir: StrPath, shortest_s: float) -> list[Clip]:
     if not clips:
         raise KitError(f"The recordings in {noise_dir} have no call-free stretch of {shortest_s:g} s.")
     return clips
-
-
-def free_stretches(calls: Iterable[tuple[float, float]], duration_s: float) -> list[tuple[float, float]]:
-    """What `calls` leave of a recording."""
-    stretches, free_from = [], 0.0
-    for start, end in [*sorted(calls), (duration_s, duration_s)]:
-        if min(start, duration_s) > free_from:
-            stretches.append((free_from, min(start, duration_s)))
-        free_from = max(free_from, end)
-    return stretches
 
 
 def no_call_clips(windows: pd.DataFrame) -> list[Clip]:

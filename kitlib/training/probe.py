@@ -16,7 +16,7 @@ from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip
 from kitlib.training.dataset import Dataset, Pool
 from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown, softmax
-from kitlib.training.teacher import Teacher
+from kitlib.training.teacher import TeacherOutputs
 
 _BAG = 4  # windows of a recording that share its label, pooled by log-mean-exp
 _VALIDATIONS = 6
@@ -27,7 +27,7 @@ _KNOWN_PACE = 0.2  # how fast a class moves that the teacher knows already
 class _Windows:
     """All of a teacher's windows in one table. Embeddings are standardised as they are drawn."""
 
-    def __init__(self, teacher: Teacher) -> None:
+    def __init__(self, teacher: TeacherOutputs) -> None:
         self.teacher, counts = teacher, [len(own) for own in teacher.embeddings.values()]
         self.spans = dict(zip(teacher.embeddings, zip(np.cumsum([0, *counts]), counts)))
         self.embeddings = torch.from_numpy(np.concatenate(list(teacher.embeddings.values())))
@@ -62,7 +62,7 @@ class _Windows:
 
 
 def fit_probe(
-    dataset: Dataset, teacher: Teacher, reader: NetworkSpec, recipe: Recipe, loss: Loss, seed: int
+    dataset: Dataset, teacher: TeacherOutputs, reader: NetworkSpec, recipe: Recipe, loss: Loss, seed: int
 ) -> tuple[NetworkSpec, TrainingState]:
     """The probe, as a way to read the embedding that `reader` describes, and its history."""
     torch.manual_seed(seed)

@@ -13,11 +13,11 @@ from kitlib.base.errors import KitError
 from kitlib.base.settings import Count, Positive, checked
 from kitlib.competition.folds import Fold, unseen_groups
 from kitlib.competition.reader import Competition
-from kitlib.files.storage import StrPath, atomic_folder, fingerprint, read_document, write_manifest
+from kitlib.files.storage import StrPath, atomic_folder, fingerprint, lock, read_document, write_manifest
 from kitlib.inference.blend import Blend
-from kitlib.inference.embeddings import embedder
 from kitlib.inference.run import Run
 from kitlib.inference.stored import stored_timelines
+from kitlib.inference.timeline import window_places
 from kitlib.training.teacher import Teachers, teachers_by_fold
 
 _POWERS = (0.6, 1.5)  # what `power` may come to by default
@@ -34,44 +34,42 @@ class PseudoLabels:
     teachers: list[str]
     seen: frozenset[str]  # the recordings that the teachers saw
     source: str = ""  # a digest of the teachers' experiments and of the settings, whatever their folds
+    origin: str = ""  # a digest of the very teachers, settings and files
     by_fold: dict[int, "PseudoLabels"] = field(default_factory=dict)  # from the teachers of that fold alone
 
     def for_fold(self, fold: Fold) -> "PseudoLabels":
         return self if isinstance(fold, str) else self.by_fold.get(fold, self)
 
-    @property
-    def digest(self) -> str:
-        return fingerprint(
-            [
-                list(self.windows["file"]),
-                *(fingerprint(own.targets.astype(np.float16).tobytes()) for own in (self, *self.by_fold.values())),
-            ]
-        )
-
     def save(self, folder: StrPath) -> Path:
-        """Store them in `folder`, or as a further round in `folder-2`, `folder-3`, ... if that holds others."""
-        folder = first = Path(folder).expanduser()
-        later = (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
-        while (folder / "pseudo.json").exists():
-            if (
-                read_document(folder / "pseudo.json")["classes"] == self.classes
-                and self.load(folder, self.classes).digest == self.digest
-            ):
-                return folder
-            folder = next(later)
+        """Store them in `folder`, or as the next round in `folder-2`, `folder-3`, ... if that holds others.
+
+        If the latest round is these labels, it is returned.
+        """
+        first = Path(folder).expanduser()
+        names = itertools.chain([first], (first.with_name(f"{first.name}-{number}") for number in itertools.count(2)))
+        with lock(first):
+            latest = None
+            while ((free := next(names)) / "pseudo.json").exists():
+                latest = free
+            if latest and self._manifest().items() <= read_document(latest / "pseudo.json").items():
+                return latest
+            self._write(free)
+        return free
+
+    def _manifest(self) -> dict:
+        folds = {str(fold): own._story() for fold, own in self.by_fold.items()}
+        return self._story() | {"classes": self.classes, "source": self.source, "folds": folds}
+
+    def _write(self, folder: Path) -> None:
         parts = {"": self} | {f"-{fold}": own for fold, own in self.by_fold.items()}
         with atomic_folder(folder, "pseudo") as scratch:
             arrays: dict = {f"targets{suffix}": own.targets.astype(np.float16) for suffix, own in parts.items()}
             files, times = self.windows["file"].to_numpy(str), self.windows[["start", "end"]].to_numpy(float)
             np.savez(scratch / "labels.npz", files=files, times=times, **arrays)
-            folds = {fold: own._story() for fold, own in self.by_fold.items()}
-            write_manifest(
-                scratch, "pseudo", self._story() | {"classes": self.classes, "source": self.source, "folds": folds}
-            )
-        return folder
+            write_manifest(scratch, "pseudo", self._manifest())
 
     def _story(self) -> dict:
-        return {"taught": self.taught, "teachers": self.teachers, "seen": sorted(self.seen)}
+        return {"taught": self.taught, "teachers": self.teachers, "seen": sorted(self.seen), "origin": self.origin}
 
     @classmethod
     def load(cls, folder: StrPath, classes: Sequence[str]) -> "PseudoLabels":
@@ -86,15 +84,8 @@ class PseudoLabels:
             windows = pd.DataFrame({"file": arrays["files"].astype(object), "start": starts, "end": ends})
 
             def part(story: dict, suffix: str) -> PseudoLabels:
-                return cls(
-                    windows,
-                    arrays[f"targets{suffix}"],
-                    stored["classes"],
-                    story["taught"],
-                    story["teachers"],
-                    frozenset(story["seen"]),
-                    source,
-                )
+                names = (stored["classes"], story["taught"], story["teachers"], frozenset(story["seen"]))
+                return cls(windows, arrays[f"targets{suffix}"], *names, source, story.get("origin", ""))
 
             by_fold = {int(fold): part(story, f"-{fold}") for fold, story in stored.get("folds", {}).items()}
             return dataclasses.replace(part(stored, ""), by_fold=by_fold)
@@ -136,51 +127,37 @@ def pseudo_label(
             f"Fold {fold} is labelled by {', '.join(run.name for run in own.runs)}. "
             f"Labelled sites that can still judge a student: {sites}"
         )
-    return label_soundscapes(competition, by_fold, power, cap, most_files, work_dir)
+    return label_soundscapes(competition, by_fold, work_dir, power, cap, most_files)
 
 
 def label_soundscapes(
     competition: Competition,
     by_fold: dict[Fold, Teachers],
-    power: float | None,
-    cap: float,
-    most_files: int | None,
     work_dir: StrPath | None,
-    embed: bool = False,
+    power: float | None = None,
+    cap: float = 1.0,
+    most_files: int | None = None,
 ) -> PseudoLabels:
-    """With `embed`, the same pass stores the first teacher's embeddings, for a student that will ask for them."""
     power, cap = None if power is None else checked("power", power, Positive), checked("cap", cap, Positive)
     unlabelled, window_s = competition.soundscapes[~competition.soundscapes["labelled"]], competition.edition.window_s
     if most_files is not None:
         unlabelled = unlabelled.sample(frac=1, random_state=0)[: checked("most_files", most_files, Count)].sort_index()
-    files, runs = (
-        dict(zip(unlabelled["path"], unlabelled["file"])),
-        list(dict.fromkeys(run for own in by_fold.values() for run in own.runs)),
-    )
-    rows, values = list[tuple](), {fold: list[np.ndarray]() for fold in by_fold}
-    for path, timelines in stored_timelines(
-        dict.fromkeys(files, runs + ([embedder(runs[0])] if embed else [])), work_dir, window_s
-    ):
+    files = dict(zip(unlabelled["path"], unlabelled["file"]))
+    runs = list(dict.fromkeys(run for own in by_fold.values() for run in own.runs))
+    durations, values = dict[str, float](), {fold: list[np.ndarray]() for fold in by_fold}
+    for path, timelines in stored_timelines(dict.fromkeys(files, runs), work_dir, window_s):
+        durations[files[path]] = timelines[runs[0]].duration_s
         for fold, own in by_fold.items():
             values[fold].append(own.probabilities(path, timelines).astype(np.float32))
-        starts = np.arange(len(values["all"][-1])) * float(window_s)
-        rows += [(files[path], start, min(start + window_s, timelines[runs[0]].duration_s)) for start in starts]
-    if not rows:
+    if not durations:
         raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")
-    windows = pd.DataFrame(rows, columns=["file", "start", "end"])
-    source = fingerprint([sorted({run.info["family"] for run in runs}), power, cap, most_files])
-    labels = {
-        fold: PseudoLabels(
-            windows,
-            sharpen(np.concatenate(values.pop(fold)), power, cap).astype(np.float16),
-            competition.classes,
-            own.known_classes,
-            [run.name for run in own.runs],
-            own.seen,
-            source,
+    windows, settings = window_places(durations.items(), window_s), [power, cap, most_files]
+    source, labels = fingerprint([by_fold["all"].experiment, settings]), {}
+    for fold, own in by_fold.items():
+        targets = sharpen(np.concatenate(values.pop(fold)), power, cap).astype(np.float16)
+        origin = fingerprint(
+            [own.experiment, [run.digest for run in own.runs], own.blend.calibration, settings, list(durations)]
         )
-        for fold, own in by_fold.items()
-    }
-    return dataclasses.replace(
-        labels["all"], by_fold={fold: own for fold, own in labels.items() if isinstance(fold, int)}
-    )
+        names = (competition.classes, own.known_classes, [run.name for run in own.runs], own.seen)
+        labels[fold] = PseudoLabels(windows, targets, *names, source, origin)
+    return dataclasses.replace(labels.pop("all"), by_fold={int(fold): own for fold, own in labels.items()})

@@ -45,7 +45,8 @@ def noisy_student(
     recipe = recipe.replace(pseudo_share=recipe.pseudo_share or _PSEUDO_SHARE)
     for number in range(1, checked("rounds", rounds, Count) + 1):
         labels = pseudo_label(competition, runs, teachers, work_dir=work, **(labelling or {}))
-        folder, member, runs = labels.save(work / "pseudo_labels"), f"{name}{number}", []
+        member, runs = f"{name}{number}", []
+        folder = labels.save(work / f"{member}-labels")
         folds: list[Fold] = [*(labels.by_fold or [0]), *["all"] * refit]
         for fold in folds:
             runs.append(

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
-from kitlib.base.errors import KitError, check_choice
+from kitlib.base.errors import KitError
 from kitlib.competition.folds import Fold
 from kitlib.competition.reader import Competition
+from kitlib.ensemble.members import named_groups, shipped
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.embeddings import embedder, window_embeddings
+from kitlib.inference.embeddings import window_embeddings
 from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.inference.run import Run, runs_by_digest
 from kitlib.inference.stored import stored_timelines
@@ -40,10 +41,25 @@ class Teachers(NamedTuple):
         known = {name for run in self.runs for name in run.spec.known_classes}
         return [name for name in self.blend.classes if name in known]
 
+    @property
+    def experiment(self) -> list:
+        """What they have in common with the same teachers of another fold."""
+        weights = self.blend.stages[-1].weights
+        members = {
+            (run.info["family"], weight / max(weights)) for weight, own in zip(weights, self.members) for run in own
+        }
+        return [sorted(members), self.blend.to_json()["rule"]]
+
     def probabilities(self, path: str, timelines: dict[Run, Timeline]) -> np.ndarray:
-        """(windows, classes); 0 for a class that none of them knows."""
-        scores = self.blend.scores([[timelines[run] for run in member] for member in self.members], path)
-        return self.blend.probabilities(scores) * np.isin(self.blend.classes, self.known_classes)
+        """(windows, classes); 0 for a class that none of them knows. A stand-in does not count."""
+
+        def known(run: Run) -> Timeline:
+            names = set(run.spec.known_classes)
+            return dataclasses.replace(
+                timelines[run], classes=[name * (name in names) for name in timelines[run].classes]
+            )
+
+        return self.blend.probabilities(self.blend.scores([list(map(known, own)) for own in self.members], path))
 
 
 def teachers_by_fold(
@@ -73,18 +89,15 @@ def teachers_by_fold(
 
 
 def _equal_blend(competition: Competition, runs: Sequence[Run], names: Sequence[str]) -> Blend:
-    members = []
-    for name in map(str, [names] if isinstance(names, str) else names):
-        check_choice(
-            "teacher", name, {*(run.name for run in runs), *filter(None, (run.info.get("member") for run in runs))}
-        )
-        own = [run for run in runs if run.name == name] or [run for run in runs if run.info.get("member") == name]
-        members.append(Member(name, {run.name: run.digest for run in own}))
+    members = [
+        Member(name, {run.name: run.digest for run in shipped(own)}, scored_by={run.name: run.digest for run in own})
+        for name, own in named_groups(runs, [names] if isinstance(names, str) else names).items()
+    ]
     return Blend.of(competition, members, PostProcessing())
 
 
 @dataclass(frozen=True)
-class Teacher:
+class TeacherOutputs:
     """By path: `embeddings` (windows, dimensions) and `logits` (windows, the student's classes), as float16."""
 
     window_s: float
@@ -95,17 +108,17 @@ class Teacher:
     @classmethod
     def consult(
         cls, teachers: Teachers, paths: Iterable[str], classes: list[str], work_dir: StrPath | None
-    ) -> "Teacher":
-        """The embeddings are those of the first run."""
-        window_s, reader = teachers.blend.edition.window_s, embedder(teachers.runs[0])
-        columns, teacher = (
-            [teachers.blend.classes.index(name) for name in classes],
-            cls(window_s, {}, {}, np.isin(classes, teachers.known_classes)),
-        )
-        for path, timelines in stored_timelines(dict.fromkeys(paths, [*teachers.runs, reader]), work_dir, window_s):
-            teacher.embeddings[path] = window_embeddings(timelines[reader], window_s)
-            teacher.logits[path] = (
-                logit(teachers.probabilities(path, timelines)[:, columns]).clip(-20, 20).astype(np.float16)
+    ) -> "TeacherOutputs":
+        """The embeddings are those of the first run that has any; zeros, which teach nothing, if none has."""
+        with_embeddings = [run for run in teachers.runs if run.spec.embedding or not run.spec.is_outside]
+        readers = [run.embedder for run in with_embeddings[:1]]
+        window_s, columns = teachers.blend.edition.window_s, [teachers.blend.classes.index(name) for name in classes]
+        teacher = cls(window_s, {}, {}, np.isin(classes, teachers.known_classes))
+        for path, timelines in stored_timelines(dict.fromkeys(paths, teachers.runs + readers), work_dir, window_s):
+            logits = logit(teachers.probabilities(path, timelines)[:, columns]).clip(-20, 20).astype(np.float16)
+            teacher.logits[path] = logits
+            teacher.embeddings[path] = (
+                window_embeddings(timelines[readers[0]], window_s) if readers else 0 * logits[:, :1]
             )
         if not teacher.embeddings:
             raise KitError("The teacher could read none of the recordings.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kitlib import workspace
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, listing
 from kitlib.base.settings import Positive, Whole, checked
 from kitlib.competition.corrections import with_corrections
 from kitlib.competition.extras import with_extras
@@ -22,7 +22,8 @@ from kitlib.files.storage import StrPath, as_paths, file_digest, fingerprint, pl
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run, find_runs, work_of
 from kitlib.models.build import MakePredictor
-from kitlib.recipes import Recipe, get_recipe
+from kitlib.recipes import RECIPES, Recipe, get_recipe
+from kitlib.training.checkpoint import seen_by_weights
 from kitlib.training.dataset import Dataset, build_dataset
 from kitlib.training.distributed import run_distributed
 from kitlib.training.identity import describe_arguments, describe_code
@@ -33,6 +34,7 @@ from kitlib.training.pseudo_labels import PseudoLabels, label_soundscapes
 from kitlib.training.teacher import Teachers, teachers_by_fold
 
 DEFAULT_MINUTES = 10  # for a recipe that is sized by time
+_PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples")
 _DISTILLED_SHARE = 0.3  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
 
 
@@ -89,14 +91,9 @@ def train(
     minutes = by_default if max_minutes is None else checked("max_minutes", max_minutes, Positive)
     for data_dir in filter(None, [competition.folder, noise_dir, *as_paths(extra_dirs)]):
         refuse_inside(folder, data_dir)
-    _refuse_idle_parts(
-        recipe,
-        teacher=teacher,
-        weights=weights,
-        weights_seen=weights_seen,
-        predictor=predictor,
-        augmentation=augmentation,
-    )
+    own_code = {"predictor": predictor, "loss": loss, "augmentation": augmentation}
+    inputs = {"teacher": teacher, "weights": weights, "weights_seen": weights_seen, "noise_dir": noise_dir}
+    _refuse_idle_parts(recipe, own_code | inputs | {"pseudo_labels": pseudo_labels, "strong_labels": strong_labels})
     start = _starting_point(Path(weights).expanduser()) if weights else None
     ancestor = Run.open(start) if start and start.is_dir() else None
 
@@ -110,7 +107,7 @@ def train(
     teachers, pseudo, before = _teachers(competition, teacher, fold, [*resume_from, work]), None, time.monotonic()
     if teachers and recipe.predictor != "probe" and not competition.soundscapes["labelled"].all():
         recipe = recipe.replace(pseudo_share=recipe.pseudo_share or min(_DISTILLED_SHARE, 1 - recipe.soundscape_share))
-        pseudo = label_soundscapes(competition, {"all": teachers}, None, 1.0, None, work, embed=True)
+        pseudo = label_soundscapes(competition, {"all": teachers}, work)
     elif recipe.pseudo_share:
         if not pseudo_labels:
             raise KitError(
@@ -118,14 +115,12 @@ def train(
             )
         pseudo = PseudoLabels.load(pseudo_labels, competition.classes).for_fold(fold)
     started += (time.monotonic() - before) * bool(teachers)
-    inherited = declared_ids(weights_seen, competition).union(
-        *(source.seen for source in (ancestor, teachers) if source)
-    )
+    inherited = declared_ids(weights_seen, competition) | (teachers.seen if teachers else set())
+    inherited |= ancestor.seen if ancestor else seen_by_weights(start)
     dataset = build_dataset(competition, recipe, fold, noise_dir, pseudo, strong_labels, inherited, not is_format_1)
     if recipe.site_noise and not dataset.noise.no_call and not is_format_1:
         raise KitError(f"site_noise does nothing here: no window outside fold {fold} is labelled as having no call.")
 
-    own_code = {"predictor": predictor, "loss": loss, "augmentation": augmentation}
     info = _identity(recipe, fold, seed, own_code, dataset, start, teachers) | {
         "classes": competition.classes,
         "names": competition.names,
@@ -140,8 +135,9 @@ def train(
         "data": _data_digest(competition),
         "noise": [path.name for path in audio_in(noise_dir)] if noise_dir and recipe.noise_mix else [],
         "start": ancestor.info["family"] if ancestor else info["weights"],
-        "teachers": sorted({run.info["family"] for run in teachers.runs}) if teachers else pseudo and pseudo.source,
-        "minutes": None if recipe.steps else minutes,
+        "teachers": teachers.experiment if teachers else pseudo and pseudo.source,
+        "guides": file_digest(strong_labels) if strong_labels else None,
+        "minutes": info["minutes"] if recipe.finish_in_time or not recipe.steps else None,
     }
     info["family"] = fingerprint([recipe.changes(), seed, info["custom"], info["arguments"], sources])
     job = Job(
@@ -151,18 +147,31 @@ def train(
     return run_distributed(functools.partial(run_job, job, resume_from), processes or math.gcd(gpus, recipe.batch_size))
 
 
-def _refuse_idle_parts(recipe: Recipe, **given: object) -> None:
-    is_probe = recipe.predictor == "probe"
-    rules = {
-        "A probe needs a teacher: the run whose embeddings it reads.": is_probe and not given["teacher"],
-        "A probe has no network, and so no weights, predictor or augmentation.": is_probe
-        and any(given[name] for name in ("weights", "predictor", "augmentation")),
-        "weights_seen describes `weights`, and none are given.": given["weights_seen"] and not given["weights"],
-        "dropout_samples does nothing with a predictor of your own.": given["predictor"] and recipe.dropout_samples > 1,
-    }
-    for message, broken in rules.items():
-        if broken:
-            raise KitError(message)
+def _refuse_idle_parts(recipe: Recipe, parts: dict[str, Any]) -> None:
+    given = {name for name, part in parts.items() if part}
+    if recipe.predictor == "probe" and "teacher" not in given:
+        raise KitError("A probe needs a teacher: the run whose embeddings it reads.")
+    needs = [
+        (
+            "a network, and this is a probe",
+            recipe.predictor != "probe",
+            ["weights", "predictor", "augmentation", "noise_dir"],
+        ),
+        ("`weights`", "weights" in given, ["weights_seen"]),
+        ("a pseudo_share, and no teacher", recipe.pseudo_share and "teacher" not in given, ["pseudo_labels"]),
+        ("presence_guided", recipe.presence_guided, ["strong_labels"]),
+    ]
+    if "predictor" in given:  # a named recipe's own settings just give way
+        changed = [
+            name
+            for name in _PREDICTOR_SETTINGS
+            if all(getattr(recipe, name) != getattr(named, name) for named in RECIPES.values())
+        ]
+        needs.append(("one of the kit's predictors", False, changed))
+        given.update(changed)
+    for what, holds, names in needs:
+        if not holds and (idle := given.intersection(names)):
+            raise KitError(f"{listing(sorted(idle))} does nothing in this run: it needs {what}.")
 
 
 def _split(competition: Competition, recipe: Recipe, fold: Fold, work: Path | None) -> Competition:
@@ -217,7 +226,7 @@ def _identity(
 
 def _data_digest(competition: Competition) -> str:
     """Of the labels, before any fold is taken out."""
-    recordings = competition.recordings.filter(["id", "primary_label", "secondary_labels", "weight", "cuts"])
+    recordings = competition.recordings.filter(["id", "primary_label", "secondary_labels", "weight", "stretches"])
     tables = (recordings, competition.windows, competition.soundscapes["id"])
     return fingerprint([competition.classes, *(table.to_numpy().tolist() for table in tables)])
 

@@ -42,7 +42,7 @@ def test_folders_and_downloads_match_by_any_name_and_copies_stay_out(split, tmp_
         "Turdus merula/d.wav",
         f"{NAMES['yelmon']}_Monkey/e.wav",
         f"XC777 - Whatever - {NAMES['falwar']}.wav",
-        "falwar/777.wav",
+        "falwar/XC777.wav",
     ]:
         write(tmp_path / name)
     shutil.copy(split.recordings["path"][0], tmp_path / "LOWOWL/renamed.ogg")
@@ -80,18 +80,19 @@ def test_extras_only_train_and_never_with_a_held_out_recordist(split, tmp_path):
 def test_corrections_relabel_drop_weigh_and_cut(split, tmp_path):
     (tmp_path / "fixes.csv").write_text(
         "Filename;Primary label;Drop;Weight;Cut start;Cut end\n"
-        "0123/SYN000.ogg;Synthetic Owl;;;;\nsyn001;;yes;;;\nSYN002.ogg;;;0,5;2;3\nSYN002.ogg;;;;0:00:06;\n"
+        "0123/SYN000.ogg;Synthetic Owl;;;;\nsyn001;;yes;;;\nSYN002.ogg;;;0,5;2;3\n"
+        "SYN002.ogg;;;;0:00:06;\nSYN002;;;;3,2;3,5\n"
     )
     corrected = with_corrections(split, tmp_path / "fixes.csv")
     pool = build_dataset(corrected, RECIPE, "all").pools[0]
     assert [(path[-7:-4], start, end) for path, start, end in pool.clips[:4]] == [
         ("000", 0, np.inf),
         ("002", 0, 2),
-        ("002", 3, 6),
+        ("002", 3.5, 6),
         ("003", 0, np.inf),
     ]
     assert split.classes[pool.targets[0].argmax()] == "lowowl" and list(pool.weights[:4]) == [1, 0.5, 0.5, 1]
-    assert pool.chances[1] + pool.chances[2] == pool.chances[3]
+    assert pool.chances[1:3] / pool.chances[3] == pytest.approx([2 / 4.5, 2.5 / 4.5])
     assert list(corrected.recordings["fold"]) == list(split.recordings["fold"].drop(1))
 
 
@@ -110,3 +111,11 @@ def test_a_faulty_correction_names_its_line(split, tmp_path, text, message):
     (tmp_path / "fixes.csv").write_text(text)
     with pytest.raises(KitError, match=f"fixes.csv.*{message}"):
         with_corrections(split, tmp_path / "fixes.csv")
+
+
+def test_ones_own_numbers_are_no_catalogue_and_a_listed_number_finds_its_recordist(split, tmp_path):
+    for number, name in enumerate(["lowowl/001.wav", "falwar/001.wav", "falwar/902-Falling-Warbler.wav"]):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        soundfile.write(tmp_path / name, np.full(3200, number / 10), 32_000)
+    (tmp_path / "list.csv").write_text("id,rec\n902.0,Somebody\n")
+    assert sorted(extras(with_extras(split, tmp_path))["author"]) == ["", "", "Somebody"]

@@ -56,7 +56,12 @@ def test_a_teams_own_split_holds_for_every_recipe(demo, tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "message"),
-    [("SYN000,1.5", "line 2: fold '1.5' is not a fold"), ("SYN000,1\nx/SYN000.ogg,2", "line 3.*two folds")],
+    [
+        ("SYN000,1.5", "line 2: fold '1.5' is not a fold"),
+        ("SYN000,1\nx/SYN000.ogg,2", "line 3.*two folds"),
+        ("SYN000,1\nSYN001,2", "from 0, without gaps"),
+        ("a.npy,0", "puts no recording"),
+    ],
 )
 def test_a_faulty_split_names_its_line(demo, tmp_path, rows, message):
     (tmp_path / "folds.csv").write_text(f"filename,fold\n{rows}\n")
@@ -104,3 +109,14 @@ def test_windows_are_drawn_evenly_over_classes_and_sites(demo):
     sites = [Path(clip.path).name.split("_")[3] for clip in pool.clips]
     drawn = pd.Series(pool.chances / pool.chances.sum()).groupby([pool.targets.argmax(axis=1), sites]).sum()
     assert drawn.tolist() == pytest.approx([1 / 4] * 2 + [1 / 6] * 3)
+
+
+def test_a_split_with_rows_that_always_train_can_grow_and_keeps_its_look(demo, tmp_path):
+    folds, path = demo.recordings["author"].str[-1].astype(int) % 3 - 1, tmp_path / "folds.csv"
+    typed = "Our split\n" + pd.DataFrame({"filename": demo.recordings["id"], "fold": folds, "": "+"}).to_csv(
+        sep=";", index=False
+    )
+    path.write_text(typed + "Total;70;\n")
+    for _ in range(2):
+        split = with_folds(demo, 10, path)
+    assert split.n_folds == 2 and list(split.recordings["fold"]) == list(folds) and path.read_text().startswith(typed)

@@ -30,9 +30,9 @@ def test_only_one_experiment_is_joined_and_member_names_it(demo, trained, tmp_pa
     teachers, recipe = kitlib.find_runs(trained), BRIEF.replace(pseudo_share=0.3)
     rounds = [
         kitlib.pseudo_label(demo, teachers, [name], work_dir=trained).save(tmp_path / "pseudo_labels")
-        for name in ("first", "second", "first")
+        for name in ("first", "second", "second")
     ]
-    assert [folder.name for folder in rounds] == ["pseudo_labels", "pseudo_labels-2", "pseudo_labels"]
+    assert [folder.name for folder in rounds] == ["pseudo_labels", "pseudo_labels-2", "pseudo_labels-2"]
     plan = {"round1-0": (0, rounds[0]), "round2-0": (0, rounds[1]), "round2-all": ("all", rounds[1])}
     runs = [
         kitlib.train(demo, recipe, tmp_path / "runs" / name, fold=fold, pseudo_labels=labels)
@@ -80,7 +80,7 @@ def test_a_blend_of_all_folds_teaches_fold_by_fold_and_a_kill_loses_no_scoring(d
     )
     assert set(kitlib.predict_oof(demo, [student], tmp_path).files["site"]) == {"S03"}
     monkeypatch.delattr("kitlib.inference.network.Network.run_for")
-    assert kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).digest == labels.digest
+    assert kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).origin == labels.origin
 
 
 def test_a_specialist_counts_for_its_classes_and_a_foreign_run_stops_nothing(demo, trained, tmp_path):
@@ -208,7 +208,7 @@ def test_the_experiments_keep_what_the_user_typed(demo, trained, tmp_path):
         table["changes"][1] == "demo, hop=800, pooling=attention, steps=80"
         and not plots.leaderboard(table).axes[0].lines
     )
-    typed = table.assign(leaderboard=["", "", "0,871"], note="mine; all of it", Mood="good").rename(
+    typed = table.assign(leaderboard=["", "", "0,871"], note="+0.01; all mine", Mood="good").rename(
         columns={"note": "Note"}
     )
     typed.to_csv(tmp_path / "experiments.csv", sep=";", index=False)
@@ -217,3 +217,19 @@ def test_the_experiments_keep_what_the_user_typed(demo, trained, tmp_path):
     assert plots.leaderboard(again).axes[0].lines[0].get_xydata().tolist() == [
         [round(bundle.blend.report["score"], 4), 0.871]
     ]
+
+
+def test_a_step_that_the_metric_cannot_use_is_refused():
+    for year, rule in [(2026, {"combine": "vote"}), (2026, {"two_level": True}), (2021, {"combine": "rank"})]:
+        with pytest.raises(KitError, match="does nothing for the metric"):
+            kitlib.search(simulated([("a", 1, 2)], year=year), rule=rule)
+
+
+def test_ones_own_step_tells_files_of_one_name_apart():
+    oof = simulated([("a", 1, 2)])
+    paths = {path: f"{path}/rec.wav" for path in oof.files["path"]}
+    oof = dataclasses.replace(
+        oof, files=oof.files.replace(paths), windows=oof.windows.assign(path=oof.windows["path"].map(paths))
+    )
+    turned = kitlib.search(oof, postprocess="def postprocess(table): return table[::-1]")
+    assert turned.report["score"] == kitlib.search(oof).report["score"]

@@ -15,7 +15,9 @@ import torch
 import kitlib
 from kitlib import KitError, workspace
 from kitlib.competition.demo import call
+from kitlib.inference.class_maps import read_labels
 from kitlib.inference.network import Network
+from kitlib.inference.postprocessing import PostProcessing, pool_windows
 from kitlib.training.dataset import build_dataset
 from kitlib.training.losses import ignoring_unknown, softmax
 from kitlib.training.student import Student
@@ -54,7 +56,9 @@ def owl_at(path, start_s, length_s):
     return path
 
 
-@pytest.mark.parametrize(("name", "is_softmax", "embedding"), [("perch", True, "embedding"), ("birdnet", False, "")])
+@pytest.mark.parametrize(
+    ("name", "is_softmax", "embedding"), [("perch", True, "embedding"), ("birdnet", False, "embedding")]
+)
 def test_one_entry_adds_a_model(work, name, is_softmax, embedding):
     run = run_of(work, name)
     assert dict(zip(run.spec.known_classes, run.spec.columns)) == {"lowowl": 0, "whithr": 1, "yelmon": 2, "triwre": 3}
@@ -70,6 +74,14 @@ def test_labels_may_be_codes_and_must_fit_the_model(demo, entries, tmp_path):
     (tmp_path / "codes.txt").write_text("lowowl\n")
     with pytest.raises(KitError, match="codes.txt has 1 labels, but the model's scores have 20 columns"):
         kitlib.import_onnx(**entry)
+
+
+def test_a_label_file_is_never_shifted_or_taken_out_of_order(tmp_path):
+    (path := tmp_path / "labels.csv").write_text("index;Scientific name\n1;Strix aluco\n0;Turdus merula\n")
+    assert ["Turdus merula" in names for names in read_labels(path, 2)] == [True, False]
+    path.write_text("Pica pica\nStrix aluco\nTurdus merula\n")
+    with pytest.raises(KitError, match="has 3 labels"):
+        read_labels(path, 2)
 
 
 def test_a_model_comes_from_a_hub_repository_with_its_external_data(named, entries, tmp_path, monkeypatch):
@@ -146,9 +158,19 @@ def test_embeddings_are_computed_once_and_go_on_after_a_kill(demo, work, trained
     assert table[["start", "end"]][:2].to_numpy().tolist() == [[0, 5], [5, 8]]
 
 
-def test_a_model_without_an_embedding_says_so(demo, work):
-    with pytest.raises(KitError, match="birdnet has no embedding output"):
-        kitlib.embed(work / "runs/birdnet", demo.recordings["path"][0])
+def test_scoring_stores_the_embeddings_too_and_the_store_can_be_attached_elsewhere(named, work, tmp_path, monkeypatch):
+    folder = shutil.copytree(work / "runs/birdnet", tmp_path / "working/runs/birdnet")
+    kitlib.pseudo_label(named, [run_of(work, "birdnet")], ["birdnet"], work_dir=tmp_path / "input/earlier")
+    copy = shutil.copy(named.soundscapes["path"].iloc[-1], tmp_path / "renamed.ogg")
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    monkeypatch.delattr(Network, "run_for")
+    assert kitlib.embed(folder, copy).shape == (12, 3 + 20)
+
+
+def test_overlap_moves_no_call_of_a_model_with_one_window_a_row():
+    logits = np.array([[0], [0], [8], [0]], np.float32)
+    timeline = kitlib.Timeline(np.arange(3.75, 20, 5), logits, np.ones((4, 1)), logits, np.array([np.inf]))
+    assert (pool_windows(timeline, 4, 5, PostProcessing(overlap=True)).windows == logits).all()
 
 
 def test_probes_learn_all_classes_and_share_one_pass_with_their_model(named, work, tmp_path, monkeypatch):

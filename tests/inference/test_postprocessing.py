@@ -9,6 +9,7 @@ from scipy.special import expit, logit, logsumexp
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.postprocessing import (
     ABSENT,
+    STEPS,
     PostProcessing,
     Scores,
     Stage,
@@ -148,3 +149,7 @@ def test_a_timeline_does_not_depend_on_how_the_audio_arrives(trained, seed):
         assert len(line.times) and np.isfinite(line.logits).all() and (np.diff(line.times) > 0).all()
         np.testing.assert_array_equal(line.times, alone.times)
         np.testing.assert_allclose(line.logits, alone.logits, atol=1e-4)
+
+
+def test_every_setting_of_the_rule_is_described_as_a_step():
+    assert set(STEPS) == set(PostProcessing.names())

@@ -129,7 +129,7 @@ def test_a_valid_file_exists_before_any_network_runs(demo, bundle, data, tmp_pat
 def test_running_out_of_time_is_loud_and_leaves_a_valid_file(demo, bundle, data, tmp_path, capsys):
     shutil.copy(demo.soundscapes["path"][0], data / "test_soundscapes")
     assert write_submission(bundle, data, tmp_path / "out.csv", time_limit_minutes=0.01).dropna().shape == (12, 9)
-    assert "OUT OF TIME: 1 of 1 files" in capsys.readouterr().err
+    assert "OUT OF TIME, or of workers: 1 of 1 files" in capsys.readouterr().err
 
 
 class SimulatedWorkers:

@@ -1,10 +1,12 @@
 """What tells runs apart, and settings that either act or are refused."""
 
 import dataclasses
+import shutil
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -44,6 +46,21 @@ def test_another_argument_of_ones_own_loss_is_another_run(demo, tmp_path, monkey
     assert len({*digests, describe_arguments(parts[-1])}) == 6
 
 
+def test_arguments_are_found_where_notebooks_keep_them():
+    source = """
+class CFG: gamma = {}
+cfg, scale, series = CFG(), {}, pd.Series([{}])
+class Loss(nn.Module):
+    def __init__(self): super().__init__(); self._alpha = {}
+    def forward(self, logits, targets): return cfg.gamma * sum(scale * row for row in logits) * series[0]
+"""
+    digests = []
+    for values in [[1, 1, 1, 1], [1, 1, 1, 1], *(1 + np.eye(4, dtype=int))]:
+        exec(source.format(*values), cell := {"pd": pd, "nn": nn, "__name__": "__main__"})
+        digests.append(describe_arguments(cell["Loss"]()))
+    assert digests[0] == digests[1] and len(set(digests)) == 5
+
+
 def test_an_hour_is_not_ten_minutes(trained):
     info = kitlib.Run.open(trained / "runs/first").info
     timed = info | {"recipe": info["recipe"] | {"steps": 0}, "minutes": 10}
@@ -51,6 +68,8 @@ def test_an_hour_is_not_ten_minutes(trained):
     assert not difference(timed | {"state": "stopped"}, timed | {"minutes": 60}) and not difference(
         info, info | {"minutes": 60}
     )
+    cut_short = info | {"recipe": info["recipe"] | {"steps": 9999, "finish_in_time": True}, "minutes": 1}
+    assert difference(cut_short, cut_short | {"minutes": None}) == "max_minutes 1 -> inf"
     format_1 = {key: value for key, value in timed.items() if key != "minutes"} | {"train_seconds": 560}
     assert difference(format_1, timed | {"minutes": 60}) and not difference(format_1, timed)
 
@@ -76,8 +95,15 @@ def test_outside_weights_declare_what_they_saw(demo, trained, tmp_path):
     file = tmp_path / "theirs.pt"
     torch.save(kitlib.load_model(trained / "runs/first").state_dict(), file)
     site = demo.soundscapes["file"][demo.soundscapes["site"] == "S02"].iloc[0]
-    run = kitlib.train(demo, BRIEF, tmp_path / "run", weights=file, weights_seen=["focal", site])
-    assert kitlib.predict_oof(demo, [run], tmp_path).files.empty
+    for seen, files in [([], 3), (["focal", site], 0)]:  # the second call only adds the declaration
+        run = kitlib.train(demo, BRIEF, tmp_path / "run", weights=file, weights_seen=seen)
+        assert len(kitlib.predict_oof(demo, [run], tmp_path).files) == files
+
+
+def test_a_copy_of_a_runs_weights_knows_what_it_saw(demo, trained, tmp_path, capsys):
+    copy = shutil.copy(trained / "runs/first/model.safetensors", tmp_path / "best.safetensors")
+    assert kitlib.train(demo, BRIEF, tmp_path / "run", fold=1, weights=copy).seen > kitlib.find_runs(trained)[0].seen
+    assert "Nothing can score this run" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -102,8 +128,13 @@ def test_settings_that_need_data_or_the_kits_predictor_are_refused_without(demo,
     with_calls = dataclasses.replace(demo, windows=demo.windows[demo.windows["labels"].map(len) > 0])
     with pytest.raises(KitError, match="site_noise does nothing here"):
         kitlib.train(with_calls, BRIEF.replace(site_noise=0.5), tmp_path / "run")
-    with pytest.raises(KitError, match="dropout_samples does nothing"):
-        kitlib.train(demo, BRIEF.replace(dropout_samples=2), tmp_path / "run", predictor=lambda *_: nn.Identity())
+    for name, overrides, inputs in [
+        ("dropout_samples", {"dropout_samples": 2}, {"predictor": nn.Identity}),
+        ("stages", {"predictor": "resnet18", "stages": 2}, {"predictor": nn.Identity}),
+        ("pseudo_labels", {}, {"pseudo_labels": tmp_path}),
+    ]:
+        with pytest.raises(KitError, match=f"{name} does nothing"):
+            kitlib.train(demo, BRIEF.replace(**overrides), tmp_path / "run", **inputs)
 
 
 def test_settings_follow_those_that_they_depend_on():
