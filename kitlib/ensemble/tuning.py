@@ -87,17 +87,16 @@ def steps_to_try(oof: OutOfFold) -> list[dict]:
 def starting_rule(oof: OutOfFold, fixed: dict) -> PostProcessing:
     """What holds until the data says otherwise, with the steps that are `fixed`."""
     starts = {name: step.start for name, step in STEPS.items() if step.start and _applies(name, oof)}
-    plain = PostProcessing(softmax=not oof.competition.takes_submissions, two_level=oof.decides)  # as `predict` has it
-    rule = plain.replace(**starts | fixed)
+    rule = PostProcessing(softmax=not oof.competition.takes_submissions).replace(**starts | fixed)
     idle = (
-        ["prior", *["combine"] * (rule.combine == "rank")]
+        {"combine": "rank", "prior": rule.prior or None}
         if oof.decides
-        else ["two_level", "species_set", *["combine"] * (rule.combine == "vote")]
+        else {"combine": "vote", "species_set": "members"}
     )
-    for name in idle:
-        if getattr(rule, name) != getattr(plain, name):
-            raise KitError(f"rule: {name}={fixed[name]!r} does nothing for the metric {oof.metric}.")
-    return rule
+    for name, value in idle.items():
+        if getattr(rule, name) == value:
+            raise KitError(f"rule: {name}={value!r} does nothing for the metric {oof.metric}.")
+    return rule if oof.decides else rule.replace(two_level=False)
 
 
 def tune_rule(oof: OutOfFold, members: Sequence[Member], weights: Sequence[float], fixed: dict) -> PostProcessing:

@@ -40,7 +40,7 @@ def stored_timelines(
             lines = compute_timelines(own, [read()], window_s) if read else file_timelines(own, path, window_s)
             return [_as_arrays(line, window_s) for line in lines]
 
-        stored = store.get_many([[run.spec.digest, key, window_s] for run in runs], compute)
+        stored = store.get_many([[run.spec.digest, key, float(window_s)] for run in runs], compute)
         return {run: _as_timeline(arrays, run.spec) for run, arrays in zip(runs, stored)}
 
     def of_file(path: str) -> dict[Run, Timeline]:

@@ -1,6 +1,7 @@
 """Distributed training on several GPUs or machines: started from a notebook, or by torchrun."""
 
 import atexit
+import gc
 import os
 import tempfile
 from collections.abc import Callable
@@ -100,6 +101,7 @@ def _join(work: Callable[[World], Result], rank: int, count: int, address: str) 
 def _leave() -> None:
     """Stop the group's threads. One that frees a tensor while Python shuts down aborts the process."""
     if distributed.is_initialized():
+        gc.collect()  # a model in a reference cycle would keep the group alive
         distributed.destroy_process_group()
 
 

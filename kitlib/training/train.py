@@ -35,7 +35,7 @@ from kitlib.training.teacher import Teachers, teachers_by_fold
 
 DEFAULT_MINUTES = 10  # for a recipe that is sized by time
 _PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples")
-_DISTILLED_SHARE = 0.3  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
+_DISTILLED_SHARE = 0.2  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
 
 
 def train(
@@ -107,7 +107,7 @@ def train(
     teachers, pseudo, before = _teachers(competition, teacher, fold, [*resume_from, work]), None, time.monotonic()
     if teachers and recipe.predictor != "probe" and not competition.soundscapes["labelled"].all():
         recipe = recipe.replace(pseudo_share=recipe.pseudo_share or min(_DISTILLED_SHARE, 1 - recipe.soundscape_share))
-        pseudo = label_soundscapes(competition, {"all": teachers}, work)
+        pseudo = label_soundscapes(competition, {"all": teachers}, work, power=1)
     elif recipe.pseudo_share:
         if not pseudo_labels:
             raise KitError(

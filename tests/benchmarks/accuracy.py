@@ -50,7 +50,7 @@ def main():
         found = shown.reindex(index=labels.index, columns=competition.classes).to_numpy() >= 0.5
         print(
             f"{title}: AUC {macro_auc(truth, scores.to_numpy()):.3f} on {len(truth)} rows in {seconds:.1f} s; "
-            f"at 0.5, precision {(found & truth).sum() / max(1, found.sum()):.2f} and recall {found[truth].mean():.2f}. "
+            f"at 0.5, precision {(found & truth).sum() / max(1, found.sum()):.2f}, recall {found[truth].mean():.2f}. "
             f"{kitlib.Bundle.open(work / 'bundle').blend}",
             flush=True,
         )

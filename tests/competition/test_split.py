@@ -49,7 +49,7 @@ def test_a_teams_own_split_holds_for_every_recipe(demo, tmp_path):
     recipe = kitlib.get_recipe("demo", steps=1, batch_size=2)
     run = kitlib.train(demo, recipe, tmp_path / "runs/a", fold=3)
     assert list(demo.recordings["id"].isin(run.seen)) == list(folds != 3)
-    assert (pd.read_csv(tmp_path / "folds.csv")["why"] == "ours").sum() == len(folds)
+    assert (pd.read_csv(tmp_path / "folds.csv", sep=";")["why"] == "ours").sum() == len(folds)
     with pytest.raises(KitError, match="fold must be 0 to 3"):
         kitlib.train(demo, recipe, tmp_path / "runs/b", fold=4)
 

@@ -220,7 +220,7 @@ def test_the_experiments_keep_what_the_user_typed(demo, trained, tmp_path):
 
 
 def test_a_step_that_the_metric_cannot_use_is_refused():
-    for year, rule in [(2026, {"combine": "vote"}), (2026, {"two_level": True}), (2021, {"combine": "rank"})]:
+    for year, rule in [(2026, {"combine": "vote"}), (2026, {"species_set": "members"}), (2021, {"combine": "rank"})]:
         with pytest.raises(KitError, match="does nothing for the metric"):
             kitlib.search(simulated([("a", 1, 2)], year=year), rule=rule)
 

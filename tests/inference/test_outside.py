@@ -216,9 +216,9 @@ def test_a_student_learns_its_teachers_embeddings_and_ships_without_it(named, wo
     student = kitlib.train(named, kitlib.get_recipe("demo", steps=60), work / "runs/student", teacher="perch")
     first, last = (np.mean([distance.item() for _, distance in part]) for part in (distances[:3], distances[-10:]))
     assert last < 0.6 * first and student.seen > run_of(work, "perch").seen
-    assert (student.info["recipe"]["pseudo_share"], student.info["teachers"]) == (0.3, ["perch"])
+    assert (student.info["recipe"]["pseudo_share"], student.info["teachers"]) == (0.2, ["perch"])
     assert not student.spec.is_outside and set(kitlib.predict_oof(named, [student], work).files["site"]) == {"S02"}
     with pytest.raises(KitError, match="different run .*teacher"):
         kitlib.train(
-            named, kitlib.get_recipe("demo", steps=60, pseudo_share=0.3), student.folder, teacher=trained / "runs/first"
+            named, kitlib.get_recipe("demo", steps=60, pseudo_share=0.2), student.folder, teacher=trained / "runs/first"
         )

@@ -236,7 +236,8 @@ def test_log_mean_exp_lies_between_mean_and_max():
 @pytest.mark.parametrize("kind", ["lme", "max", "mean", "attention"])
 def test_the_exported_timeline_pools_like_the_model(kind, tmp_path):
     torch.manual_seed(0)
-    recipe = kitlib.get_recipe("demo", pooling=kind, learn_sharpness="per_species", bands=64, median="offset")
+    learnt = "per_species" if kind == "lme" else "fixed"
+    recipe = kitlib.get_recipe("demo", pooling=kind, learn_sharpness=learnt, bands=64, median="offset")
     model, waves = kitlib.build_model(recipe, 3).eval(), noise(1, 4 * RATE) * tone(1, 4) ** 8
     model.pooling.log_sharpness.data.normal_()
     model.predictor.classifier.weight.data *= 200
@@ -266,8 +267,9 @@ def test_the_papers_networks_overfit_a_few_real_clips(name, real_data):
 
 
 def test_speeding_up_keeps_the_outputs_and_the_gradients():
+    unvaried = dict.fromkeys(["dropout", "pitch_shift", "time_mask", "band_mask"], 0)
     torch.manual_seed(0)
-    plain, waves = kitlib.build_model("cpu", 3, pretrained=False, dropout=0), noise(2, RATE)
+    plain, waves = kitlib.build_model("cpu", 3, pretrained=False, **unvaried), noise(2, RATE)
     fast = copy.deepcopy(plain)
     speed_up(fast)
     assert len(set(map(type, fast.modules())) - set(map(type, plain.modules()))) == 1
