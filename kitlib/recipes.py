@@ -36,7 +36,7 @@ class Recipe(Checked):
     compression: Literal["power", "log"] = "power"
     compression_a: Annotated[float, -10, 10] = 0.0
     learn_compression: bool = True
-    median: Literal["on", "off", "offset", "smooth"] = "on"
+    median: Literal["on", "off", "offset", "smooth", "auto"] = "on"
     # Predictor and pooling
     predictor: str = "vanilla"
     pretrained: bool = False
@@ -182,7 +182,7 @@ _PANNS = Recipe(
 _B0 = Recipe(
     n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
     predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
-    compression="log", compression_a=5, learn_compression=False, median="smooth",
+    compression="log", compression_a=5, learn_compression=False, median="auto",
     excerpt_s=5, context_s=5, margins=False,
     balance=0.5, equal_levels=True, noise_mix=0.9, snr_db=SNR_DB, backgrounds=2000, mixup=0.5,
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
@@ -190,7 +190,7 @@ _B0 = Recipe(
 _CPU = _B0.replace(
     n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, head_width=512, dropout=0.3,
     loss="softmax", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
-    soundscape_share=0.15, mixup=1, pitch_shift=0.06, time_mask=0.1, band_mask=0.1,
+    soundscape_share=0.15,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
 RECIPES = {
@@ -203,13 +203,14 @@ RECIPES = {
     "gpu": _CPU.replace(
         predictor="tf_efficientnetv2_s.in21k", backgrounds=4000, clip_gradients=10,
         n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
-        balance=0.5, secondary_target=0.5, soundscape_share=0.1, drop_path=0.15, dropout=0.2,
+        balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1,
+        drop_path=0.15, dropout=0.2,
         steps=30_000, finish_in_time=True, batch_size=64, learning_rate=1e-3, average_weights=0.999,
         validate_every=1000, validation_clips=2000,
     ),
     "demo": _CPU.replace(
         predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce", n_folds=3,
-        mixup=0.5, pitch_shift=0, time_mask=0, band_mask=0, snr_db=(-5, 15), backgrounds=24,
+        snr_db=(-5, 15), backgrounds=24,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
     "probe": Recipe(

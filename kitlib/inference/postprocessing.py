@@ -35,7 +35,7 @@ STEPS = {
     "overlap": Step("logits", (True,), across_windows=True),
     "smoothing": Step("probabilities", (0.2, 0.4), across_windows=True),
     "two_level": Step("logits", (False,), "decisions"),
-    "file_floor": Step("probabilities", (0.5,), "ranking", start=0.5),
+    "file_floor": Step("probabilities", (0.5,), "ranking", start=0.5, across_windows=True),
     "file_max": Step("probabilities", (0.5, 1.0), "ranking", start=0.5, across_windows=True),
     "combine": Step("blend", ("rank",), "ranking"),
     "prior": Step("probabilities", (0.2, 0.5), "ranking", start=0.2, across_windows=True),
@@ -234,7 +234,9 @@ def _excess_floor(logits: np.ndarray) -> float:
     """How far an unfamiliar background has lifted a file's (windows, classes) logits, most of which are absences."""
     possible = logits[logits > ABSENT + 1e-3]  # a blend's mean of ABSENT is rounded
     classes = possible.size / len(logits)
-    return max(0, np.median(possible) - np.log(_QUIET_ODDS / classes)) if classes >= _FEWEST_CLASSES else 0
+    if classes < _FEWEST_CLASSES or len(logits) == 1:  # one window cannot tell a background from a call
+        return 0
+    return max(0, np.median(possible) - np.log(_QUIET_ODDS / classes))
 
 
 def decisions(scores: Scores, rule: PostProcessing, stage: Stage) -> np.ndarray:

@@ -16,6 +16,7 @@ class FrontEnd(nn.Module):
     compression : "power" is x^sigmoid(a), "log" is ln(1 + 10^a x). `a` is learnt if `learn_a`.
     median : "on" subtracts each band's median over time; "offset" then restores the maximum; "off".
         "smooth" leaves a third of what a median rises over its neighbours', so that a steady chorus still shows.
+        "auto" is "on" here; training decides between the two.
     rescale : (gain, offset) after compression, to imitate the decibels that a pretrained model knows.
     pitch_shift, magnitude_warp : in training, the mel range and `a` are scaled by 1 ± up to this, per example.
     damping : in training, the share of examples whose high frequencies are lowered.

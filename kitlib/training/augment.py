@@ -35,7 +35,7 @@ def augment(batch: Batch, recipe: Recipe) -> Batch:
     if noise.shape[1]:
         waves, audible = (add_background if recipe.snr_db else add_noise)(waves, noise, recipe)
         targets, embeddings = unite(targets.where(audible, 0), batch.noise_targets), embeddings * audible
-    if recipe.equal_levels and (recipe.compression != "log" or recipe.median not in ("on", "smooth")):
+    if recipe.equal_levels and (recipe.compression != "log" or recipe.median in ("off", "offset")):
         # Other front ends hear the gain, and must learn with the levels that they will meet.
         waves = waves * (_rms(batch.waves) / LEVEL)
     return batch._replace(waves=waves, targets=targets, embeddings=embeddings)

@@ -16,7 +16,7 @@ from kitlib.recipes import Recipe
 from kitlib.training.clips import Clip
 
 NOISE_SOURCES = ("files", "no_call", "soundscapes", "synthetic")
-_STEADY_TAXA = ("Amphibia", "Insecta")
+STEADY_TAXA = ("Amphibia", "Insecta")
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,9 @@ class Noise:
 
     def shares(self, recipe: Recipe) -> np.ndarray:
         """Of each of `NOISE_SOURCES`. All are 0 if no noise is mixed in."""
-        shares = np.array([bool(self.files), bool(self.no_call), 2 * bool(self.soundscapes), 0.0])
-        # Only made-up noise is sure to hold no frog, and so teaches what their absence sounds like.
-        if recipe.backgrounds and recipe.noise_mix and (not self.soundscapes or self.steady_classes.any()):
-            shares[3] = 0.5
+        # Made-up noise stands for sites that training never meets, and it alone is sure to hold no frog.
+        made_up = bool(recipe.backgrounds and recipe.noise_mix)
+        shares = np.array([bool(self.files), bool(self.no_call), bool(self.soundscapes), made_up], float)
         if recipe.site_noise and (others := shares.sum() - shares[1]) and self.no_call:
             shares *= (1 - recipe.site_noise) / others
             shares[1] = recipe.site_noise
@@ -49,7 +48,7 @@ def gather_noise(
     noise_dir: StrPath | None,
 ) -> Noise:
     """The noise for a fold that holds out the mask `held` of the soundscapes, and the recordings `held_ids`."""
-    steady = competition.taxonomy["class_name"][classes].isin(_STEADY_TAXA).to_numpy()
+    steady = competition.taxonomy["class_name"][classes].isin(STEADY_TAXA).to_numpy()
     if not recipe.noise_mix:
         return Noise([], [], [], steady)
     usable = competition.soundscapes[~held]

@@ -102,7 +102,7 @@ def test_the_search_leaves_softmax_runs_something_to_detect():
 
 def test_focal_recordings_judge_no_step_across_windows():
     oof = dataclasses.replace(simulated([("a", 1, 2)]), kind="focal recordings")
-    assert steps_to_try(oof) == [{"pooling": "max"}, {"file_floor": 0.5}, {"combine": "rank"}]
+    assert steps_to_try(oof) == [{"pooling": "max"}, {"combine": "rank"}]
 
 
 def test_the_floor_mends_files_with_a_lifted_background():

@@ -54,7 +54,7 @@ def test_every_recipe_has_backgrounds_of_allowed_sites_or_made_up_ones(demo, nam
 def test_a_soundscapes_background_leaves_frogs_and_insects_unknown(demo):
     recipe = kitlib.get_recipe("demo", batch_size=32)
     unknown = Loader(build_dataset(demo, recipe, 0), recipe, 0, ClipReader([])).batch(0).noise_targets.isnan()
-    assert 0.2 < unknown[:, :2].float().mean() < 0.8 and not unknown[:, 2:].any()
+    assert 0.1 < unknown[:, :2].float().mean() < 0.8 and not unknown[:, 2:].any()
 
 
 def test_excerpts_centre_on_what_stands_out_and_that_is_found_once(demo, tmp_path, monkeypatch):
@@ -111,3 +111,9 @@ def test_a_chorus_that_never_pauses_is_learnt(demo, tmp_path, name):
     with torch.no_grad():
         logits = model(torch.tensor(np.array([scene(np.array(classes)[row], 0.08) for row in truth])))
     assert class_auc(truth, logits.numpy()).min() > 0.9
+
+
+def test_steady_sound_stays_only_where_it_may_be_a_target(demo, tmp_path):
+    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2)
+    runs = [kitlib.train(demo, recipe.replace(taxa=taxon), tmp_path / taxon) for taxon in ("Aves", "Insecta")]
+    assert [run.info["recipe"]["median"] for run in runs] == ["on", "smooth"]
