@@ -123,8 +123,9 @@ class Scores(NamedTuple):
 
     def filled(self, logits: np.ndarray) -> np.ndarray:
         """(windows, classes) `logits`, in which a class that no member knows has its prior, or else is absent."""
-        unknown = ABSENT if self.prior is None else _RARE + self.prior.repeat(self.counts, axis=0)
-        return np.where(np.isnan(logits), unknown, logits)
+        if self.prior is None:
+            return np.fmax(logits, ABSENT)
+        return np.where(np.isnan(logits), _RARE + self.prior.repeat(self.counts, axis=0), logits)
 
 
 def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProcessing) -> Scores:

@@ -25,7 +25,7 @@ from kitlib.base.parallel import for_each_file, usable_cores
 from kitlib.competition.editions import Edition
 from kitlib.export.to_onnx import export
 from kitlib.files.audio import RATE, audio_in
-from kitlib.inference.blend import Blend
+from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.postprocessing import PostProcessing, Stage
@@ -40,9 +40,8 @@ def kit(name, scratch, overlap=False, **overrides):
     model = kitlib.build_model(recipe, len(CLASSES), pretrained=False).eval()
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
     spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
-    blend = Blend(
-        Edition(), CLASSES, CLASSES, [], [Stage([1.0])], PostProcessing(overlap=overlap, two_level=name == "vanilla")
-    )
+    rule = PostProcessing(overlap=overlap, two_level=name == "vanilla")
+    blend = Blend(Edition(), CLASSES, CLASSES, [Member(name, {})], [Stage([1.0])], rule)
     return model, Scorer(Bundle(blend, [[(folder / "model.onnx", spec)]]))
 
 

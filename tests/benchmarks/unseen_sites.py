@@ -1,8 +1,8 @@
 """Link a copy of a competition in the 2026 layout, with the labelled soundscapes of some sites as its test set.
 
-    python tests/benchmarks/unseen_sites.py DATA NEW_FOLDER SITE ...
+    python tests/benchmarks/unseen_sites.py DATA NEW_FOLDER SITE ... [--calls-only]
 
-Nothing else of those sites is left, and no label row says "no call", as in the real tables.
+Nothing else of those sites is left. With --calls-only, no label row says "no call", as in the real tables.
 NEW_FOLDER/data and NEW_FOLDER/truth.csv are for accuracy.py.
 """
 
@@ -26,7 +26,8 @@ hidden = soundscapes["site"].isin(sites)
 for name, rows in {edition.soundscape_dir: ~hidden, edition.test_dir: hidden & soundscapes["labelled"]}.items():
     for file, path in soundscapes[rows][["file", "path"]].to_numpy():
         (target / name / file).symlink_to(path)
-labels = pd.read_csv(target / edition.labels_table, dtype=str).dropna(subset="primary_label")
+labels = pd.read_csv(target / edition.labels_table, dtype=str)
+labels = labels.dropna(subset="primary_label") if "--calls-only" in sites else labels
 labels[~labels["filename"].isin(soundscapes["file"][hidden])].to_csv(target / edition.labels_table, index=False)
 tested = windows[windows["file"].isin(soundscapes["file"][hidden])]
 ids = [f"{Path(file).stem}_{end:g}" for file, end in zip(tested["file"], tested["end"])]
