@@ -26,6 +26,7 @@ from .inference.bundle import Bundle as Bundle
 from .inference.bundle import pack as pack
 from .inference.detections import export_detections as export_detections
 from .inference.embeddings import embed as embed
+from .inference.load import load_model as load_model
 from .inference.outside import import_onnx as import_onnx
 from .inference.predict import predict as predict
 from .inference.run import Run as Run
@@ -36,7 +37,7 @@ from .models.build import build_model as build_model
 from .presence.model import PresenceModel as PresenceModel
 from .recipes import Recipe as Recipe
 from .recipes import get_recipe as get_recipe
-from .training.load import load_model as load_model
+from .training.check import check as check
 from .training.pseudo_labels import pseudo_label as pseudo_label
 from .training.rounds import noisy_student as noisy_student
 from .training.sweep import sweep as sweep

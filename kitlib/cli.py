@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import kitlib
 from kitlib.base.errors import KitError
 from kitlib.inference.detections import DEFAULT_THRESHOLD
 from kitlib.inference.survey import read_thresholds, survey
@@ -35,6 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("init", help="lay out notebooks/, datasets/ and submission/").add_argument
     add("folder", type=Path)
+    add = commands.add_parser("check", help="try training and scoring on each device, and show their pace").add_argument
+    add("--recipe", default="gpu", help="(default: %(default)s)")
+    add("--data", metavar="FOLDER", help="a competition to read from (default: synthetic audio)")
     add = commands.add_parser("predict", help="find species in recordings").add_argument
     add("bundle", help="a bundle's folder, or a run's")
     add("paths", metavar="path", nargs="+", help="audio files, and folders of them")
@@ -78,6 +82,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if given.command == "init":
             init(given.folder)
+        elif given.command == "check":
+            print(kitlib.check(kitlib.read_competition(given.data) if given.data else None, given.recipe).to_string())
         elif given.command == "predict":
             _predict(given)
         else:

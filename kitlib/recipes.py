@@ -36,7 +36,8 @@ class Recipe(Checked):
     compression: Literal["power", "log"] = "power"
     compression_a: Annotated[float, -10, 10] = 0.0
     learn_compression: bool = True
-    median: Literal["on", "off", "offset", "smooth", "auto"] = "on"
+    median: Literal["on", "off", "offset"] = "on"
+    steady_head: bool = False
     # Predictor and pooling
     predictor: str = "vanilla"
     pretrained: bool = False
@@ -122,6 +123,8 @@ class Recipe(Checked):
         new, following = super().replace(**changes), dict[str, Any]()
         if new.predictor != self.predictor:  # the cut and the head were chosen for another network
             following |= {"stages": 0, "head_width": 0} | ({"drop_path": 0} if new.predictor in OWN_PREDICTORS else {})
+        if new.median == "off":
+            following["steady_head"] = False
         changed = any(getattr(new, name) != getattr(self, name) for name in ("excerpt_s", "median", "predictor"))
         if changed and not (new.predictor in _LOCAL_PREDICTORS and new.median == "off"):
             following["context_s"] = new.excerpt_s
@@ -150,6 +153,7 @@ class Recipe(Checked):
                 self.median == "off" or self.compression == "power",
                 ["damping"],
             ),
+            ("a median that is subtracted", self.median != "off", ["steady_head"]),
             ("a timm model as predictor", self.predictor not in OWN_PREDICTORS, ["stages", "head_width", "drop_path"]),
             ("a network, and this is a probe", self.predictor != "probe", set(self.names()) - _PROBE_SETTINGS),
         ]
@@ -182,7 +186,7 @@ _PANNS = Recipe(
 _B0 = Recipe(
     n_fft=2048, hop=512, bands=128, fmin=20, fmax=16_000,
     predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
-    compression="log", compression_a=5, learn_compression=False, median="auto",
+    compression="log", compression_a=5, learn_compression=False, steady_head=True,
     excerpt_s=5, context_s=5, margins=False,
     balance=0.5, equal_levels=True, noise_mix=0.9, snr_db=SNR_DB, backgrounds=2000, mixup=0.5,
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,

@@ -65,7 +65,7 @@ def _changes(settings: dict[str, Any]) -> str:
     """The nearest named recipe, and what differs from it."""
     own = Recipe().to_json() | settings
     ways = (
-        [name, *(f"{key}={own[key]}" for key, value in recipe.to_json().items() if value not in (own[key], "auto"))]
+        [name, *(f"{key}={own[key]}" for key, value in recipe.to_json().items() if value != own[key])]
         for name, recipe in RECIPES.items()
     )
     return ", ".join(sorted(ways, key=len)[0])

@@ -27,7 +27,7 @@ class _AfterTheMel(nn.Module):
         self.model = model
 
     def forward(self, mel: Tensor, median: Tensor | None = None) -> tuple[Tensor, ...]:
-        return self.model.pooling.split(self.model.predictor(self.model.frontend.normalise(mel, median)[:, None]))
+        return self.model.pooling.split(self.model.local_from_mel(mel, median))
 
 
 def export(

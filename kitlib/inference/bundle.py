@@ -1,7 +1,7 @@
 """The bundle: a blend with its networks, and all that the offline run needs."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,11 +23,6 @@ class Bundle:
     blend: Blend
     networks: list[list[tuple[Path, NetworkSpec]]]
     name: str = "unpacked"  # a digest: enough to tell, from a log, which bundle ran
-
-    @classmethod
-    def of_runs(cls, blend: Blend, runs: Sequence[Run]) -> "Bundle":
-        """A blend with its networks still in their runs' folders."""
-        return cls(blend, [[(run.onnx_path, run.spec) for run in member] for member in member_runs(blend, runs)])
 
     @classmethod
     def open(cls, folder: StrPath) -> "Bundle":
@@ -58,9 +53,11 @@ class Bundle:
 class Scorer:
     """A bundle with its networks loaded."""
 
-    def __init__(self, bundle: Bundle, threads: int = 1) -> None:
+    def __init__(
+        self, bundle: Bundle, threads: int = 1, load: Callable[[Path, NetworkSpec, int], Network] = Network
+    ) -> None:
         self.blend = bundle.blend
-        self.members = [[Network(path, spec, threads) for path, spec in member] for member in bundle.networks]
+        self.members = [[load(path, spec, threads) for path, spec in member] for member in bundle.networks]
 
     def __call__(self, path: StrPath, members: int | None = None) -> list[Scores]:
         """A file's scores by the first `members`, or by all. Decoding and spectrograms are a cost of the first."""
@@ -73,17 +70,13 @@ class Scorer:
         return [own._replace(cost_s=cost_s) for own, cost_s in zip(scores, costs)]
 
 
-def member_runs(blend: Blend, runs: Sequence[Run]) -> list[list[Run]]:
-    """The runs of each member, as they were when the blend was made."""
-    return [runs_by_digest(member.runs, runs) for member in blend.members]
-
-
 def pack(blend: Blend, runs: Sequence[Run], folder: StrPath) -> pd.DataFrame:
     """Write a bundle. Returns, per run, how far its export is from PyTorch on a training recording."""
     networks, checks = [], []
     blend.check("The blend")
     with atomic_folder(folder, "bundle") as scratch:
-        for member, own in zip(blend.members, member_runs(blend, runs)):
+        for member in blend.members:
+            own = runs_by_digest(member.runs, runs)
             networks.append([(run.spec.file_name, run.spec.to_json()) for run in own])
             for run in own:
                 if not (file := scratch / run.spec.file_name).exists():

@@ -64,20 +64,19 @@ class _Pass:
 
     def advance(self, last: bool) -> None:
         """Run all chunks whose frames have arrived."""
-        spec, frames, began, pieces = self.spec, self.frames, time.perf_counter(), []
+        spec, frames, began, chunks, spans = self.spec, self.frames, time.perf_counter(), [], []
         while True:
             start_s, end_s = self.chunk * spec.context_s, (self.chunk + 1) * spec.context_s
             end = spec.features.first_frame_from(end_s + spec.margin_s)
             if spec.features.first_frame_from(start_s) >= frames.end or (end > frames.end and not last):
                 break
             first = self.first_frame(min(end, frames.end))
-            lines = self.networks[0].run_for(
-                self.networks, frames.values[:, first - frames.first : end - frames.first], first
-            )
-            if len((own := [line.between(start_s, end_s) for line in lines])[0].times):
-                pieces.append(own)
+            chunks.append((frames.values[:, first - frames.first : end - frames.first], first))
+            spans.append((start_s, end_s))
             self.chunk += 1
-        if pieces:
+        results = zip(self.networks[0].run_for(self.networks, chunks), spans) if chunks else ()
+        pieces = [[line.between(*span) for line in lines] for lines, span in results]
+        if pieces := [own for own in pieces if len(own[0].times)]:
             self.pieces.append(self.joined(pieces))
         self.seconds += time.perf_counter() - began
 

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,14 @@ from kitlib.inference.timeline import Timeline
 from kitlib.spectrogram import Geometry, Spectrogram
 
 EMBEDDING = "embedding"  # the name of that output in the kit's own networks
-_TOLERANCE = 0.02  # of an export, in logits; float32 rounding stays near 1e-4
-_sessions = weakref.WeakValueDictionary[tuple[str, int], onnxruntime.InferenceSession]()
+TOLERANCE = 0.02  # of an export, in logits; float32 rounding stays near 1e-4
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# Recordings end at any length, and cuDNN would tune itself for each. TF32 would round more than the CPU does.
+_CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
+_sessions = weakref.WeakValueDictionary[tuple[str, int, str], onnxruntime.InferenceSession]()
+Chunk = tuple[np.ndarray, int]  # features (bands, frames), and the first one's number in its recording
+# From mel magnitudes (batch, bands, frames) to all outputs of the ONNX file, each (batch, channels, rows, steps).
+Batched = Callable[[np.ndarray], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -109,9 +115,9 @@ def _share_one_arena() -> None:
     onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
 
 
-def _open_session(path: Path, sha256: str, threads: int) -> onnxruntime.InferenceSession:
+def _open_session(path: Path, sha256: str, threads: int, provider: str) -> onnxruntime.InferenceSession:
     """A model and its probes are one file, and get one session."""
-    if session := _sessions.get((sha256, threads)):
+    if session := _sessions.get((sha256, threads, provider)):
         return session
     _share_one_arena()
     options = onnxruntime.SessionOptions()
@@ -120,47 +126,72 @@ def _open_session(path: Path, sha256: str, threads: int) -> onnxruntime.Inferenc
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     content = read_weights(path, sha256)  # as bytes, so that the file cannot point to data elsewhere
     try:
-        session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+        providers = [(CUDA, _CUDA_OPTIONS), CPU] if provider == CUDA else [CPU]
+        session = onnxruntime.InferenceSession(content, options, providers=providers)
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise KitError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {error}") from error
-    return _sessions.setdefault((sha256, threads), session)
+    return _sessions.setdefault((sha256, threads, provider), session)
 
 
 class Network:
     """An ONNX file ready to run, and a way to read its outputs. One instance serves any number of threads."""
 
-    def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1) -> None:
-        self.path, self.spec, self.session = path, spec, _open_session(path, spec.sha256, threads)
-        own = [entry.name for entry in self.session.get_outputs() if entry.name != EMBEDDING]
+    def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1, provider: str = CPU) -> None:
+        self.path, self.spec, self.session = path, spec, _open_session(path, spec.sha256, threads, provider)
+        self.batched: Batched | None = None  # if set, it runs in place of the session
         self._inputs = [entry.name for entry in self.session.get_inputs()]
-        self._outputs = [spec.output] if spec.output else own
+        self.all_outputs = [entry.name for entry in self.session.get_outputs()]
+        self._outputs = [spec.output] if spec.output else [name for name in self.all_outputs if name != EMBEDDING]
         self._head = unpack_head(spec) if spec.head else None
         sharpness = np.array(spec.sharpness, np.float32)
         self._sharpness = np.where(sharpness < 0, np.float32(np.inf), sharpness)
 
     def __call__(self, frames: np.ndarray, first_frame: int = 0) -> Timeline:
         """The timeline of one chunk of features, (bands, frames), that starts at `first_frame` of its recording."""
-        return self.run_for([self], frames, first_frame)[0]
+        return self.run_for([self], [(frames, first_frame)])[0][0]
 
-    def run_for(self, readers: Sequence["Network"], frames: np.ndarray, first_frame: int) -> list[Timeline]:
-        """Run once, and give the timeline of each of the `readers` of this file."""
-        names = sorted({name for reader in readers for name in reader._outputs})
-        outputs, centres = (self._run_outside if self.spec.is_outside else self._run_own)(frames, names)
-        times = self.spec.features.frame_time(first_frame + centres.clip(0, frames.shape[1] - 1))
-        return [reader._read(dict(zip(names, outputs)), times) for reader in readers]
+    def run_for(self, readers: Sequence["Network"], chunks: Sequence[Chunk]) -> list[list[Timeline]]:
+        """Run each chunk once, and give its timeline for each of the `readers` of this file."""
+        names, inputs = sorted({name for reader in readers for name in reader._outputs}), [chunk[0] for chunk in chunks]
+        results = (
+            [self._run_outside(own, names) for own in inputs] if self.spec.is_outside else self._run_own(inputs, names)
+        )
+        lines = []
+        for (frames, first_frame), (outputs, centres) in zip(chunks, results):
+            times = self.spec.features.frame_time(first_frame + centres.clip(0, frames.shape[1] - 1))
+            lines.append([reader._read(dict(zip(names, outputs)), times) for reader in readers])
+        return lines
 
-    def _run_own(self, mel: np.ndarray, names: list[str]) -> tuple[list[np.ndarray], np.ndarray]:
-        """Outputs as (steps, rows, channels), and the frame at the centre of each step."""
+    def _run_own(self, mels: list[np.ndarray], names: list[str]) -> list[tuple[list[np.ndarray], np.ndarray]]:
+        """For each chunk: outputs as (steps, rows, channels), and the frame at the centre of each step."""
         geometry = self.spec.geometry
-        if mel.shape[1] < geometry.shortest_input:
-            mel = np.pad(mel, ((0, 0), (0, geometry.shortest_input - mel.shape[1])), mode="wrap")
+        shortest, first = geometry.shortest_input, (geometry.receptive_field - 1) / 2 - geometry.padding
+        mels = [
+            np.pad(mel, ((0, 0), (0, shortest - mel.shape[1])), "wrap") if mel.shape[1] < shortest else mel
+            for mel in mels
+        ]
+        outputs = (
+            self._run_batches(self.batched, mels, names)
+            if self.batched
+            else [self._run_one(mel, names) for mel in mels]
+        )
+        return [([output.T for output in own], first + geometry.stride * np.arange(own[0].shape[2])) for own in outputs]
+
+    def _run_one(self, mel: np.ndarray, names: list[str]) -> list[np.ndarray]:
         feed = {"mel": np.ascontiguousarray(mel)[None]}
         if "median" in self._inputs:  # ONNX has no fast median
             middle = (mel.shape[1] - 1) // 2
             feed["median"] = np.partition(feed["mel"], middle, axis=2)[:, :, middle : middle + 1].copy()
-        outputs = [output[0].T for output in self.session.run(names, feed)]
-        first = (geometry.receptive_field - 1) / 2 - geometry.padding
-        return outputs, first + geometry.stride * np.arange(len(outputs[0]))
+        return [output[0] for output in self.session.run(names, feed)]
+
+    def _run_batches(self, batched: Batched, mels: list[np.ndarray], names: list[str]) -> list[list[np.ndarray]]:
+        """Chunks of one length go together."""
+        lengths, found = np.array([mel.shape[1] for mel in mels]), dict[int, list[np.ndarray]]()
+        for length in set(lengths):
+            rows = np.flatnonzero(lengths == length).tolist()
+            outputs = dict(zip(self.all_outputs, batched(np.stack([mels[row] for row in rows]))))
+            found |= {row: [outputs[name][place] for name in names] for place, row in enumerate(rows)}
+        return [found[row] for row in range(len(mels))]
 
     def _run_outside(self, samples: np.ndarray, names: list[str]) -> tuple[list[np.ndarray], np.ndarray]:
         """As few of the model's windows as cover the chunk, evenly spread. A short chunk is looped."""
@@ -209,6 +240,6 @@ def check_export(network: Network, probe: Path) -> float:
         raise KitError(f"{probe} is missing or damaged, so the export cannot be checked: {error}") from error
     logits = network(network.spec.features(samples)).logits
     difference = float(np.abs(logits - expected).max()) if logits.shape == expected.shape else np.inf
-    if not difference <= _TOLERANCE:
+    if not difference <= TOLERANCE:
         raise KitError(f"{network.path} does not give PyTorch's logits: they differ by up to {difference:.3g}.")
     return difference

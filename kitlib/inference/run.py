@@ -58,7 +58,7 @@ class Run:
             return self
         if spec.is_outside and not spec.embedding:
             raise KitError(f"{folder} has no embedding output, and no last linear layer whose input could be one.")
-        if not spec.is_outside and EMBEDDING not in [entry.name for entry in self.network().session.get_outputs()]:
+        if not spec.is_outside and EMBEDDING not in self.network().all_outputs:
             from kitlib.inference.graphs import expose_embedding  # nothing else here needs the onnx package
 
             folder = Path(tempfile.mkdtemp(self.name))

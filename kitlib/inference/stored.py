@@ -1,6 +1,7 @@
 """Stored timelines and timings, so that no network runs twice on a file."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_digest, file_version
 from kitlib.inference.chunks import compute_timelines, file_timelines
+from kitlib.inference.gpu import fastest_network
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline
@@ -28,15 +30,16 @@ def stored_timelines(
 
     An outside model is slow. So its embeddings are stored whenever its scores are, and both by a file's content.
     """
-    cache = Cache(work_dir, "timelines")
+    cache, loading = Cache(work_dir, "timelines"), threading.Lock()
     lasting = functools.cache(lambda: Cache(work_dir, "embeddings", lasting=True))
-    network = functools.cache(lambda run: run.network(threads_per_file(len(wanted))))
+    network = functools.cache(lambda run: fastest_network(run.onnx_path, run.spec, threads_per_file(len(wanted))))
 
     def fetch(
         store: Cache, path: str, runs: list[Run], key: object, read: Callable[[], np.ndarray] | None
     ) -> dict[Run, Timeline]:
         def compute(missing: list[int]) -> list[Arrays]:
-            own = [network(runs[index]) for index in missing]
+            with loading:  # or every thread would load its own
+                own = [network(runs[index]) for index in missing]
             lines = compute_timelines(own, [read()], window_s) if read else file_timelines(own, path, window_s)
             return [_as_arrays(line, window_s) for line in lines]
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kitlib.base.errors import KitError
+from kitlib.ensemble.members import join_folds, named_groups
 from kitlib.files.annotations import annotated_files
 from kitlib.files.audio import files_in, find_audio
 from kitlib.inference.blend import Blend
@@ -47,9 +48,13 @@ def _below(prefix: str, folder: Path, paths: list[Path]) -> Files:
 
 def run_files(runs: Iterable[Run]) -> Files:
     """Teachers, laid out like a work folder."""
-    return {
-        f"runs/{run.name}/{name}": path for run in runs for name, path in folder_files("teacher", run.folder).items()
-    }
+    files = Files()
+    for run in runs:
+        weights = {path.name: path for path in run.folder.glob("model.safetensors")}  # with these, a GPU can score
+        files |= {
+            f"runs/{run.name}/{name}": path for name, path in (folder_files("teacher", run.folder) | weights).items()
+        }
+    return files
 
 
 def teacher_files(name: str, work: Path) -> Files:
@@ -59,9 +64,8 @@ def teacher_files(name: str, work: Path) -> Files:
         digests = {run: digest for member in members for run, digest in (member.scored_by | member.runs).items()}
         return run_files(runs_by_digest(digests, find_runs(work))) | {"blend.json": work / "blend.json"}
     runs = [run for run in runs_in(work) if run.info.get("network")] if work.is_dir() else []
-    return run_files(
-        [run for run in runs if run.name == name] or [run for run in runs if run.info.get("member") == name]
-    )
+    known = name in {*join_folds(runs), *(run.name for run in runs)}
+    return run_files(named_groups(runs, [name])[name]) if known else {}
 
 
 def pretrained_files(predictor: str, scratch: Path) -> Files:

@@ -15,6 +15,7 @@ from kitlib.models import backbones, panns
 from kitlib.models.frontend import FrontEnd
 from kitlib.models.model import Model
 from kitlib.models.pooling import Pooling
+from kitlib.models.steady import SteadyHead
 from kitlib.models.weights import load_checkpoint
 from kitlib.recipes import Recipe, get_recipe
 
@@ -58,7 +59,8 @@ def build_model(
     outputs = n_classes * (2 if recipe.pooling == "attention" else 1)
     local = predictor(recipe.bands, outputs) if predictor else _build_predictor(recipe, outputs, pretrained)
     pooling = Pooling(recipe.pooling, n_classes, recipe.sharpness, recipe.learn_sharpness)
-    model = Model(frontend, _masking(recipe), local, pooling)
+    steady = SteadyHead(recipe.bands, n_classes) if recipe.steady_head else None
+    model = Model(frontend, _masking(recipe), local, pooling, steady)
     if published and pretrained:
         load_checkpoint(model, recipe.predictor, panns.download(recipe.predictor))
     return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -5,8 +5,6 @@ from torch import Tensor, nn
 
 from kitlib.spectrogram import Spectrogram, mel_filters
 
-_SMOOTH_REACH, _STEADY_SHARE = 0.2, 1 / 3  # the reach is of the mel range, to either side
-
 
 class FrontEnd(nn.Module):
     """Waveforms (batch, samples) at 32 kHz to normalised spectrograms (batch, bands, frames).
@@ -15,8 +13,6 @@ class FrontEnd(nn.Module):
     ----------
     compression : "power" is x^sigmoid(a), "log" is ln(1 + 10^a x). `a` is learnt if `learn_a`.
     median : "on" subtracts each band's median over time; "offset" then restores the maximum; "off".
-        "smooth" leaves a third of what a median rises over its neighbours', so that a steady chorus still shows.
-        "auto" is "on" here; training decides between the two.
     rescale : (gain, offset) after compression, to imitate the decibels that a pretrained model knows.
     pitch_shift, magnitude_warp : in training, the mel range and `a` are scaled by 1 ± up to this, per example.
     damping : in training, the share of examples whose high frequencies are lowered.
@@ -24,7 +20,6 @@ class FrontEnd(nn.Module):
 
     window: Tensor
     filters: Tensor
-    smoothing: Tensor
 
     def __init__(
         self,
@@ -45,10 +40,6 @@ class FrontEnd(nn.Module):
         self.band_norm = nn.BatchNorm1d(features.bands)
         self.register_buffer("window", torch.hann_window(features.n_fft, periodic=False), persistent=False)
         self.register_buffer("filters", torch.tensor(features.filters), persistent=False)
-        height = torch.linspace(0, 1, features.bands)
-        nearness = (_SMOOTH_REACH - (height - height[:, None]).abs()).clamp(min=0)
-        smoothing = torch.eye(features.bands).lerp(nearness / nearness.sum(1, keepdim=True), _STEADY_SHARE)
-        self.register_buffer("smoothing", smoothing, persistent=False)
 
     def forward(self, waves: Tensor) -> Tensor:
         return self.normalise(self.mel(waves))
@@ -86,7 +77,7 @@ class FrontEnd(nn.Module):
             return original
         # Compression keeps the order of values, so the median can be taken before it.
         floor = self.compress(mel.median(2, keepdim=True).values if median is None else median, a)
-        denoised = compressed - (self.smoothing @ floor if self.median == "smooth" else floor)
+        denoised = compressed - floor
         return denoised + (_peak(original) - _peak(denoised)) if self.median == "offset" else denoised
 
     def compress(self, mel: Tensor, a: Tensor) -> Tensor:

@@ -18,7 +18,12 @@ from kitlib.models.model import Model
 _NUMPY = ["numpy.ndarray", "numpy.dtype"] + [
     f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("_reconstruct", "scalar")
 ]
-_PER_CLASS = ("predictor.classifier.weight", "predictor.classifier.bias", "pooling.log_sharpness")
+_PER_CLASS = (
+    "predictor.classifier.weight",
+    "predictor.classifier.bias",
+    "pooling.log_sharpness",
+    "steady.classifier.weight",
+)
 
 
 class _Ignored:
@@ -85,7 +90,10 @@ def load_earlier_run(model: Model, classes: Sequence[str], path: Path, its_class
                 # An attention head is a second block of rows, after those of the logits.
                 for our_block, their_block in zip(ours.split(len(classes)), theirs.split(len(its_classes))):
                     our_block[our_rows] = their_block[their_rows]
-    _load(model, state, list(own), path)
+    # Either run may lack the steady head, which starts by adding nothing. Its mask is this run's.
+    steady = {key: state.get(key, own[key]) for key in own if key.startswith("steady.") and key != "steady.classes"}
+    state = {key: values for key, values in state.items() if not key.startswith("steady.")} | steady
+    _load(model, state, [key for key in own if key != "steady.classes"], path)
 
 
 def _load(model: Model, state: dict[str, Tensor], wanted: list[str], source: Path) -> None:

@@ -1,6 +1,9 @@
 """Stretches of audio files, read as training needs them."""
 
+import contextlib
+import functools
 import math
+import os
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -31,7 +34,8 @@ class ClipReader:
 
     def __init__(self, paths: Iterable[str], scan_s: float = math.inf, work_dir: StrPath | None = None) -> None:
         """Look at the files' headers for up to `scan_s` seconds. The rest are tried when they are first drawn."""
-        self._cache, self._salience = Cache(work_dir, "salience"), dict[str, np.ndarray]()
+        self._cache_of = functools.cache(lambda pid: Cache(work_dir, "salience"))  # SQLite does not survive a fork
+        self._salience: dict[str, np.ndarray] = {}
         self.unreadable: dict[str, str] = {}
         self._durations: dict[str, float] = {}
         self._kept: dict[str, np.ndarray] = {}
@@ -52,6 +56,12 @@ class ClipReader:
                 self._durations[path], self.unreadable[path] = 0, error.cause
         return self._durations[path]
 
+    def keep_now(self) -> None:
+        """Decode a small data set now, and not as it is drawn."""
+        for path in self._small:
+            with contextlib.suppress(AudioError):  # `excerpt` reports it
+                self._whole(path)
+
     def salience(self, path: str) -> np.ndarray:
         """(stretches, 3) of start, end and how far the sound stands out. Found once, and shared between runs."""
 
@@ -61,7 +71,7 @@ class ClipReader:
 
         if path not in self._salience:
             try:
-                excess = self._cache.get(file_version(path), find)["excess"]
+                excess = self._cache_of(os.getpid()).get(file_version(path), find)["excess"]
             except AudioError:  # `excerpt` reports it
                 excess = np.zeros(1)
             edges = np.linspace(0, self.duration(path), len(excess) + 1, dtype=np.float32)

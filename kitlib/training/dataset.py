@@ -17,7 +17,7 @@ from kitlib.files.storage import StrPath, fingerprint
 from kitlib.files.tables import numbers, read_table, refuse_cells, seconds
 from kitlib.recipes import Recipe
 from kitlib.training.clips import Clip
-from kitlib.training.noise import Noise, gather_noise, source_id
+from kitlib.training.noise import STEADY_TAXA, Noise, gather_noise, source_id
 from kitlib.training.pseudo_labels import PseudoLabels
 from kitlib.training.teacher import TeacherOutputs
 
@@ -38,6 +38,7 @@ class Pool:
 @dataclass(frozen=True)
 class Dataset:
     classes: list[str]  # those with an example: the model's outputs
+    may_be_steady: np.ndarray  # (classes,), a mask: frogs, insects, and those of no known taxon
     pools: list[Pool]  # focal recordings, labelled windows, pseudo-labelled windows
     shares: list[float]  # of each pool among the examples
     validation: Pool
@@ -143,6 +144,7 @@ def build_dataset(
     validation = validation_sample(recordings[new], recipe.validation_clips)
     return Dataset(
         classes,
+        competition.taxonomy["class_name"][classes].isin([*STEADY_TAXA, "Unknown"]).to_numpy(),
         pools,
         [1 - sum(shares) + 1e-9, *shares],
         _focal_pool(validation, classes, recipe.replace(place=(), radius_km=0, distance_power=0), rare),

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -40,6 +41,11 @@ class World(NamedTuple):
         if self.size > 1:
             distributed.all_reduce(values)
         return values.cpu().numpy().astype(float) / self.size
+
+
+def default_processes(batch_size: int) -> int:
+    """One per GPU, as far as they can share a batch evenly."""
+    return math.gcd(max(1, torch.cuda.device_count()), batch_size)
 
 
 def run_distributed(work: Callable[[World], Result], processes: int) -> Result:

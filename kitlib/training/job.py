@@ -183,6 +183,8 @@ def _starting_model(job: Job) -> Model:
     torch.manual_seed(job.info["seed"])
     resuming, classes = (job.folder / CHECKPOINT).exists(), job.dataset.classes
     model = build_model(job.recipe, len(classes), False if resuming or job.weights else None, job.predictor)
+    if model.steady:
+        model.steady.classes.copy_(torch.tensor(job.dataset.may_be_steady))
     if job.weights and not resuming:
         if job.weights.is_dir():
             load_earlier_run(model, classes, job.weights / "model.safetensors", Run.open(job.weights).spec.classes)

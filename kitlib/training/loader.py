@@ -1,10 +1,13 @@
 """Drawing examples. A batch depends on the seed and the step alone, so resuming needs no stored random state."""
 
 import itertools
+import mmap
+import sys
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
 import numpy as np
-import torch
+from torch.utils.data import DataLoader, default_collate
 
 from kitlib.backgrounds import BACKGROUND_S, coloured_noise, without_events
 from kitlib.base.errors import KitError, listing_causes
@@ -28,7 +31,10 @@ class Loader:
         self._clip_edges = [np.cumsum(pool.chances) for pool in dataset.pools]
         self._noise_edges = np.cumsum(dataset.noise.shares(recipe))
         self._no_labels = np.zeros(len(dataset.classes), np.float32)
-        self._backgrounds: dict[tuple[bool, int], np.ndarray] = {}
+        # Forked readers share this memory, and its pages cost nothing until they are written.
+        shape = (recipe.backgrounds + _SYNTHETIC_BACKGROUNDS, BACKGROUND_S * audio.RATE)
+        self._backgrounds = np.ndarray(shape, np.float32, mmap.mmap(-1, 4 * shape[0] * shape[1]))
+        self._is_made = np.ndarray(shape[0], bool, mmap.mmap(-1, shape[0]))
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
         """One process's part of the batch of a step."""
@@ -36,12 +42,20 @@ class Loader:
         return _collate([self._example(np.random.default_rng([self.seed, step, number])) for number in numbers])
 
     def batches(
-        self, first_step: int, threads: int, rank: int = 0, world_size: int = 1
+        self, first_step: int, readers: int, rank: int = 0, world_size: int = 1, pinned: bool = False
     ) -> Generator[Batch, None, None]:
-        """The batches from `first_step` on, read ahead by `threads` threads."""
-        return read_ahead(
-            lambda step: self.batch(step, rank, world_size), itertools.count(first_step), threads, threads + 1
-        )
+        """The batches from `first_step` on. Several `readers` are processes on Linux, and else threads."""
+        steps = itertools.count(first_step)
+        if readers == 1 or sys.platform != "linux":
+            yield from read_ahead(lambda step: self.batch(step, rank, world_size), steps, readers, readers + 1)
+            return
+        self.reader.keep_now()  # or each process would keep a copy
+        options = {"num_workers": readers, "pin_memory": pinned, "multiprocessing_context": "fork"}
+        for batch, unreadable in DataLoader(_Steps(self, rank, world_size), None, sampler=steps, **options):  # type: ignore[arg-type]
+            self.reader.unreadable.update(unreadable)
+            if isinstance(batch, KitError):
+                raise batch
+            yield batch
 
     def validation_batches(self, threads: int = 1) -> Iterator[Batch]:
         """The central excerpts of the held-out recordings, with nothing added."""
@@ -120,20 +134,38 @@ class Loader:
 
     def _background(self, is_real: bool, number: int) -> np.ndarray:
         """One of the recipe's `backgrounds`. Each is made when it is first drawn, and kept in memory."""
-        key = is_real, number if is_real else number % _SYNTHETIC_BACKGROUNDS
-        if key not in self._backgrounds:
-            rng, clips, wave = np.random.default_rng([self.seed, *key]), self.dataset.noise.soundscapes, None
+        number = number if is_real else number % _SYNTHETIC_BACKGROUNDS
+        row = number + is_real * _SYNTHETIC_BACKGROUNDS
+        if not self._is_made[row]:
+            rng, clips, wave = np.random.default_rng([self.seed, is_real, number]), self.dataset.noise.soundscapes, None
             if is_real:
                 clip = clips[number % len(clips)]
                 wave = self.reader.excerpt(clip, BACKGROUND_S, self.reader.start(clip, BACKGROUND_S, rng.random()))
-            self._backgrounds[key] = coloured_noise(rng) if wave is None else without_events(audio.downmix(wave), rng)
-        return self._backgrounds[key]
+            self._backgrounds[row] = coloured_noise(rng) if wave is None else without_events(audio.downmix(wave), rng)
+            self._is_made[row] = True
+        return self._backgrounds[row]
 
     def _downmix(self, samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if samples.shape[1] != 2 or not self.recipe.random_downmix:
             return audio.downmix(samples)
         left = rng.random()
-        return left * samples[:, 0] + (1 - left) * samples[:, 1]
+        return audio.downmix(samples * np.array([2 * left, 2 - 2 * left], np.float32))
+
+
+@dataclass
+class _Steps:
+    """A `Loader` as a reading process sees it."""
+
+    loader: Loader
+    rank: int
+    world_size: int
+
+    def __getitem__(self, step: int) -> tuple[Batch | KitError, dict[str, str]]:
+        """A batch, and the files that have failed. An error is returned, since PyTorch would reword it."""
+        try:
+            return self.loader.batch(step, self.rank, self.world_size), self.loader.reader.unreadable
+        except KitError as error:
+            return error, {}
 
 
 def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:
@@ -142,5 +174,5 @@ def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:
 
 
 def _collate(examples: list[tuple]) -> Batch:
-    parts = (torch.from_numpy(np.array(part, np.float32)) for part in zip(*examples))
-    return Batch(*(part.pin_memory() if torch.cuda.is_available() else part for part in parts))
+    """In a reading process, PyTorch stacks them straight into shared memory."""
+    return Batch(*default_collate([[np.asarray(part, np.float32) for part in example] for example in examples]))

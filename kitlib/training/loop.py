@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and ta
 Callback = Callable[[dict[str, float | None]], object]  # a row of the history
 CHECKPOINT_EVERY_S = 600
 GPU_STRETCH = 20  # steps that are queued on a GPU before the host waits for their losses
+_MOST_READERS = 12
 _PRETRAINED = ("predictor.body.", "frontend.band_norm.")
 
 
@@ -58,7 +59,8 @@ class Trainer:
         self.loader, self.recipe, self.extra, self.callback = loader, loader.recipe, extra, callback
         self.checkpoint, self.world, self.on_gpu = checkpoint, world, world.device.type == "cuda"
         self.loss = loss.to(world.device) if isinstance(loss, nn.Module) else loss
-        self.readers = max(1, usable_cores() // world.size) if self.on_gpu else 1  # a CPU's cores are for the model
+        cores = usable_cores() // world.size  # without a GPU, most are for the model
+        self.readers = min(_MOST_READERS, max(2, cores) if self.on_gpu else max(1, cores // 4))
         self.precision, teacher = half_precision(model, world.device), loader.dataset.teacher
         self.model = model
         self.learner = (Student(model, len(teacher.mean_direction)) if teacher else model).to(world.device).train()
@@ -128,6 +130,10 @@ class Trainer:
             self.average.update(self.model)
         return loss.detach()
 
+    def batches(self) -> Generator[Batch, None, None]:
+        """This process's, from the next step on."""
+        return self.loader.batches(self.state.step, self.readers, self.world.rank, self.world.size, self.on_gpu)
+
     def fit(self, deadline: float) -> None:
         """Train until the schedule ends, or up to `deadline` on the monotonic clock, and leave a checkpoint."""
         recipe, state, (rank, world_size, _) = self.recipe, self.state, self.world
@@ -135,7 +141,7 @@ class Trainer:
         clock = Clock(time.monotonic(), deadline, validation_batches)
         saved, left_before = clock.began, 1 - state.done
         by_time = (not recipe.steps or (recipe.finish_in_time and recipe.schedule == "cosine")) and deadline < math.inf
-        batches = self.loader.batches(state.step, self.readers, rank, world_size)
+        batches = self.batches()
         bar = tqdm(total=1000, initial=int(1000 * state.done), disable=rank > 0, mininterval=5, smoothing=0,
                    bar_format="{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}")  # fmt: skip
         with contextlib.closing(batches), bar:
@@ -154,7 +160,7 @@ class Trainer:
                 if rank == 0 and (due or now - saved > CHECKPOINT_EVERY_S):
                     save_checkpoint(self.checkpoint, state, *self.stored)
                     saved = now
-                loss = self._timed_steps(batches, clock)
+                loss = self.timed_steps(batches, clock)
                 bar.set_postfix_str(f"step {state.step}, loss {loss:.3f}", refresh=False)
                 bar.update(int(1000 * state.done) - bar.n)
             if by_time and clock.steps > 1:
@@ -163,7 +169,7 @@ class Trainer:
         if rank == 0:
             save_checkpoint(self.checkpoint, state, *self.stored)
 
-    def _timed_steps(self, batches: Iterator[Batch], clock: Clock) -> float:
+    def timed_steps(self, batches: Iterator[Batch], clock: Clock) -> float:
         """One step, or under fp16 or on a GPU a stretch of them. Returns their mean loss."""
         state, began, losses = self.state, time.monotonic(), list[Tensor]()
         may_overflow = self.scaler.is_enabled()

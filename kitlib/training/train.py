@@ -1,14 +1,11 @@
 """Training a run: what it learns from, and what makes it this run."""
 
-import dataclasses
 import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from kitlib import workspace
 from kitlib.base.errors import KitError, listing
@@ -25,13 +22,12 @@ from kitlib.inference.run import Run, find_runs, work_of
 from kitlib.models.build import MakePredictor
 from kitlib.recipes import RECIPES, Recipe, get_recipe
 from kitlib.training.checkpoint import seen_by_weights
-from kitlib.training.dataset import Dataset, allowed_classes, build_dataset
-from kitlib.training.distributed import run_distributed
+from kitlib.training.dataset import Dataset, build_dataset
+from kitlib.training.distributed import default_processes, run_distributed
 from kitlib.training.identity import describe_arguments, describe_code
 from kitlib.training.job import CHECKPOINT, Job, copies_of, run_job
 from kitlib.training.loop import Augmentation, Callback
 from kitlib.training.losses import Loss
-from kitlib.training.noise import STEADY_TAXA
 from kitlib.training.pseudo_labels import PseudoLabels, label_soundscapes
 from kitlib.training.teacher import Teachers, teachers_by_fold
 
@@ -96,7 +92,6 @@ def train(
     own_code = {"predictor": predictor, "loss": loss, "augmentation": augmentation}
     inputs = {"teacher": teacher, "weights": weights, "weights_seen": weights_seen, "noise_dir": noise_dir}
     _refuse_idle_parts(recipe, own_code | inputs | {"pseudo_labels": pseudo_labels, "strong_labels": strong_labels})
-    recipe = _with_median_for(competition, recipe) if recipe.median == "auto" else recipe
     start = _starting_point(Path(weights).expanduser()) if weights else None
     ancestor = Run.open(start) if start and start.is_dir() else None
 
@@ -146,8 +141,8 @@ def train(
     job = Job(
         folder, recipe, dataset, info, start, teachers, started + 60 * minutes, predictor, loss, augmentation, callback
     )
-    gpus = max(1, torch.cuda.device_count()) if recipe.predictor != "probe" else 1
-    return run_distributed(functools.partial(run_job, job, resume_from), processes or math.gcd(gpus, recipe.batch_size))
+    processes = processes or (1 if recipe.predictor == "probe" else default_processes(recipe.batch_size))
+    return run_distributed(functools.partial(run_job, job, resume_from), processes)
 
 
 def _refuse_idle_parts(recipe: Recipe, parts: dict[str, Any]) -> None:
@@ -175,12 +170,6 @@ def _refuse_idle_parts(recipe: Recipe, parts: dict[str, Any]) -> None:
     for what, holds, names in needs:
         if not holds and (idle := given.intersection(names)):
             raise KitError(f"{listing(sorted(idle))} does nothing in this run: it needs {what}.")
-
-
-def _with_median_for(competition: Competition, recipe: Recipe) -> Recipe:
-    """A steady sound that is left in confuses a network where it is no target. So it stays only where it may be one."""
-    taxa = set(competition.taxonomy["class_name"].reindex(allowed_classes(competition, recipe)))
-    return dataclasses.replace(recipe, median="on" if taxa.isdisjoint([*STEADY_TAXA, "Unknown"]) else "smooth")
 
 
 def _split(competition: Competition, recipe: Recipe, fold: Fold, work: Path | None) -> Competition:

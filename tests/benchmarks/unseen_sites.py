@@ -1,8 +1,9 @@
 """Link a copy of a competition in the 2026 layout, with the labelled soundscapes of some sites as its test set.
 
-    python tests/benchmarks/unseen_sites.py DATA NEW_FOLDER SITE ... [--calls-only]
+    python tests/benchmarks/unseen_sites.py DATA NEW_FOLDER SITE ... [--calls-only] [--backgrounds]
 
 Nothing else of those sites is left. With --calls-only, no label row says "no call", as in the real tables.
+With --backgrounds, their unlabelled soundscapes stay. They share calls with the test set, so teach no student there.
 NEW_FOLDER/data and NEW_FOLDER/truth.csv are for accuracy.py.
 """
 
@@ -23,7 +24,8 @@ for name in (edition.soundscape_dir, edition.test_dir):
 for table in competition.folder.glob("*.csv"):
     shutil.copyfile(table, target / table.name)
 hidden = soundscapes["site"].isin(sites)
-for name, rows in {edition.soundscape_dir: ~hidden, edition.test_dir: hidden & soundscapes["labelled"]}.items():
+stays = ~soundscapes["labelled"] & ("--backgrounds" in sites)
+for name, rows in {edition.soundscape_dir: ~hidden | stays, edition.test_dir: hidden & soundscapes["labelled"]}.items():
     for file, path in soundscapes[rows][["file", "path"]].to_numpy():
         (target / name / file).symlink_to(path)
 labels = pd.read_csv(target / edition.labels_table, dtype=str)

@@ -15,7 +15,7 @@ from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import remove_at_random, search
 from kitlib.ensemble.tuning import fit, score_by_halves, steps_to_try
 from kitlib.inference.blend import Blend
-from kitlib.inference.bundle import Bundle, pack
+from kitlib.inference.bundle import pack
 from kitlib.inference.network import Network
 from kitlib.inference.outside import import_onnx
 from kitlib.inference.postprocessing import PostProcessing
@@ -159,13 +159,13 @@ def test_validation_prediction_and_submission_agree_and_networks_run_once(demo, 
     unscaled = PostProcessing(overlap=True, smoothing=0.2)
     blend = dataclasses.replace(blend, rule=unscaled.replace(file_floor=0.5, file_max=0.5))
     with monkeypatch.context() as patch:
-        patch.delattr(Network, "__call__")
+        patch.delattr(Network, "run_for")
         oof = predict_oof(demo, runs, trained)
     assert set(oof.files["site"]) == {"S02"} and blend.report["score"] > 0.9
-    predicted = kitlib.predict(Bundle.of_runs(blend, runs), oof.files["path"])[demo.classes]
+    pack(blend, runs, tmp_path / "bundle")
+    predicted = kitlib.predict(tmp_path / "bundle", oof.files["path"])[demo.classes]
     np.testing.assert_allclose(for_people(oof, blend), predicted, rtol=1e-5)
 
-    pack(blend, runs, tmp_path / "bundle")
     data = shutil.copytree(demo.folder, tmp_path / "data", ignore=shutil.ignore_patterns("*.ogg"))
     for path in oof.files["path"]:
         shutil.copy(path, data / demo.edition.test_dir)
@@ -203,7 +203,7 @@ def test_the_run_table(demo, trained):
     assert (table[["training min", "CPU s per file"]] > 0).all().all() and (table["classes not judged"] == 0).all()
 
 
-def test_species_far_from_a_site_are_ruled_out_there(demo, trained):
+def test_species_far_from_a_site_are_ruled_out_there(demo, trained, tmp_path):
     recordings = demo.recordings.assign(
         latitude=np.where(demo.recordings["primary_label"] == "lowowl", 0.0, 9), longitude=0.0
     )
@@ -211,9 +211,8 @@ def test_species_far_from_a_site_are_ruled_out_there(demo, trained):
     blend = search(
         predict_oof(dataclasses.replace(demo, recordings=recordings), runs, trained, site_places={"S02": [0, 0]})
     )
-    peaks = (
-        kitlib.predict(Bundle.of_runs(blend, runs), demo.soundscapes["path"][:2]).groupby("file")[demo.classes].max()
-    )
+    pack(blend, runs, tmp_path / "bundle")
+    peaks = kitlib.predict(tmp_path / "bundle", demo.soundscapes["path"][:2]).groupby("file")[demo.classes].max()
     assert (peaks.iloc[0] > 1e-6).all() and list(peaks.columns[peaks.iloc[1] > 1e-9]) == ["lowowl"]
 
 

@@ -113,7 +113,19 @@ def test_a_chorus_that_never_pauses_is_learnt(demo, tmp_path, name):
     assert class_auc(truth, logits.numpy()).min() > 0.9
 
 
-def test_steady_sound_stays_only_where_it_may_be_a_target(demo, tmp_path):
-    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2)
-    runs = [kitlib.train(demo, recipe.replace(taxa=taxon), tmp_path / taxon) for taxon in ("Aves", "Insecta")]
-    assert [run.info["recipe"]["median"] for run in runs] == ["on", "smooth"]
+def test_only_frogs_and_insects_are_told_by_what_is_steady(demo, trained):
+    model = kitlib.load_model(trained / "runs" / "first")
+    waves = torch.tensor(0.05 * chorus(np.random.default_rng(0), 5))[None].float()
+    with torch.no_grad():
+        logits, model.steady = model(waves)[0], None
+        changed = logits != model(waves)[0]
+    assert list(demo.taxonomy["class_name"][np.array(model.classes)[changed]]) == ["Amphibia", "Insecta"]
+
+
+@pytest.mark.parametrize("steady_head", [True, False])
+def test_a_run_starts_from_one_with_or_without_the_steady_head(demo, trained, tmp_path, steady_head):
+    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2, learning_rate=1e-9)
+    parent = kitlib.train(demo, recipe.replace(steady_head=False), tmp_path / "parent").folder
+    parent = parent if steady_head else trained / "runs" / "first"
+    child = kitlib.train(demo, recipe.replace(steady_head=steady_head), tmp_path / "child", weights=parent).folder
+    torch.testing.assert_close(*(kitlib.load_model(run).predictor.classifier.weight for run in (parent, child)))

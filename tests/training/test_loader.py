@@ -29,7 +29,9 @@ def write(path, samples):
 def examples_of(path, guide=None, **overrides):
     pool = Pool([Clip(path)], np.ones((1, 1)), np.ones(1), np.ones(1))
     guides = {} if guide is None else {path: np.array(guide)}
-    dataset = Dataset(["a"], [pool], [1.0], pool, Noise([], [], [], np.zeros(1, bool)), guides, frozenset())
+    dataset = Dataset(
+        ["a"], np.zeros(1, bool), [pool], [1.0], pool, Noise([], [], [], np.zeros(1, bool)), guides, frozenset()
+    )
     recipe = kitlib.get_recipe("vanilla", **{"excerpt_s": 1, "batch_size": 100, "noise_mix": 0} | overrides)
     return Loader(dataset, recipe, 0, ClipReader([path]))
 

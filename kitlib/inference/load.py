@@ -1,5 +1,9 @@
 """A run's weights, back in PyTorch."""
 
+import threading
+from typing import cast
+
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
@@ -9,6 +13,7 @@ from kitlib.files.storage import StrPath
 from kitlib.inference.network import unpack_head
 from kitlib.inference.run import Run
 from kitlib.models.build import MakePredictor, build_model
+from kitlib.models.model import Model
 from kitlib.recipes import Recipe
 
 
@@ -32,3 +37,25 @@ def load_model(run_dir: StrPath, predictor: MakePredictor | None = None) -> nn.M
     model.load_state_dict(state)
     model.classes = run.spec.classes  # type: ignore[assignment]
     return model.eval()
+
+
+class BatchedModel:
+    """A run's PyTorch weights on a device, in float32, as a `Batched` for its `Network`."""
+
+    _one_at_a_time = threading.Lock()  # so that the device's memory does not grow with the cores
+
+    def __init__(self, run_dir: StrPath, device: str) -> None:
+        self.model, self.device = cast(Model, load_model(run_dir)).to(device), device
+
+    def __call__(self, mels: np.ndarray) -> list[np.ndarray]:
+        model, fed = self.model, list[torch.Tensor]()
+        with (
+            self._one_at_a_time,
+            torch.inference_mode(),
+            torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False),
+            model.predictor.get_submodule("classifier").register_forward_pre_hook(
+                lambda _, given: fed.append(given[0])
+            ),
+        ):
+            outputs = model.pooling.split(model.local_from_mel(torch.from_numpy(mels).to(self.device)))
+            return [output.cpu().numpy() for output in (*outputs, *fed)]

@@ -1,0 +1,152 @@
+"""The paths that a GPU takes: on the meta device and on the CPU, and on a real one where there is one."""
+
+import contextlib
+import dataclasses
+import itertools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from helpers import run_notebook
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import kitlib
+from kitlib import KitError, cli
+from kitlib.inference import gpu, load
+from kitlib.training import loop, losses
+from kitlib.training.clips import ClipReader
+from kitlib.training.dataset import build_dataset
+from kitlib.training.distributed import World
+from kitlib.training.loader import Loader
+from kitlib.training.teacher import TeacherOutputs
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
+
+
+def loader_of(competition, recipe, work=None):
+    return Loader(build_dataset(competition, recipe, 0), recipe, 0, ClipReader([], work_dir=work))
+
+
+class Weighted(nn.Module):
+    def __init__(self, as_buffer=True):
+        super().__init__()
+        self.weights = nn.Buffer(torch.ones(8)) if as_buffer else torch.ones(8)
+
+    def forward(self, logits, targets):
+        return losses.softmax(logits * self.weights, targets)
+
+
+class OneDevice(TorchDispatchMode):
+    """Refuses to mix devices, as a GPU does."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        devices = {part.device for part in tree_leaves([arguments, options]) if torch.is_tensor(part) and part.ndim}
+        assert len(devices) < 2, f"{operation} got tensors of two devices"
+        return operation(*arguments, **options or {})
+
+
+def step_on_another_device(demo, tmp_path, monkeypatch, recipe, loss, distilled=False):
+    """Meta tensors hold no values, so a host that waits for one fails."""
+    loader = loader_of(demo, recipe)
+    batch, model = loader.batch(0), kitlib.build_model(recipe, 8)
+    if distilled:
+        teacher = TeacherOutputs(5, {"a": np.ones((1, 4))}, {}, np.ones(8, bool))
+        loader.dataset = dataclasses.replace(loader.dataset, teacher=teacher)
+        batch = batch._replace(embeddings=torch.ones(2, 4))
+    autocast = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda _, *rest, **options: autocast("cpu", *rest, **options))
+    monkeypatch.setattr(loop.Trainer, "check_wiring", lambda _: None)
+    monkeypatch.setattr(loop, "half_precision", lambda *_: None)
+    trainer = loop.Trainer(model, loader, loss, None, tmp_path / "none", World(0, 1, torch.device("meta")))
+    for group in trainer.optimizer.param_groups:
+        group["fused"] = False  # there is no such kernel for this device
+    with OneDevice():
+        return trainer.step(batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "distilled"),
+    [
+        ("gpu", {"predictor": "tiny", "pooling": "attention", "dropout_samples": 2}, True),
+        ("cpu", {}, False),
+        ("vanilla", {"pitch_shift": 0.05, "damping": 0.5, "noise_rescale": True, "median": "offset"}, False),
+        ("cnn14", {"predictor": "tiny", "magnitude_warp": 0.5, "learn_sharpness": "per_species"}, False),
+    ],
+)
+def test_a_step_leaves_no_tensor_behind_and_never_waits_for_one(
+    demo, tmp_path, monkeypatch, name, overrides, distilled
+):
+    recipe = kitlib.get_recipe(name, pretrained=False, batch_size=2, excerpt_s=3, **overrides)
+    assert step_on_another_device(demo, tmp_path, monkeypatch, recipe, Weighted(), distilled).device.type == "meta"
+
+
+def test_a_tensor_that_is_left_behind_would_show(demo, tmp_path, monkeypatch):
+    with pytest.raises(AssertionError, match="mul.* two devices"):
+        step_on_another_device(demo, tmp_path, monkeypatch, kitlib.get_recipe("demo", batch_size=2), Weighted(False))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_fp16_skips_a_step_that_overflows_and_goes_on(demo, tmp_path, monkeypatch, device):
+    monkeypatch.setattr(loop, "half_precision", lambda *_: torch.float16)
+    monkeypatch.setattr("kitlib.training.distributed._device", lambda _: torch.device(device))
+    calls = itertools.count()
+
+    def overflowing(logits, targets):
+        return losses.bce(logits, targets) * (torch.inf if next(calls) == 3 else 1)
+
+    recipe = kitlib.get_recipe("demo", steps=6, batch_size=2, excerpt_s=1, validation_clips=2, clip_gradients=1)
+    run = kitlib.train(demo, recipe, tmp_path / "run", loss=overflowing, processes=1)
+    assert run.info["state"] == "finished" and np.isfinite(run.history["train_loss"]).all()
+    assert all(values.isfinite().all() for values in kitlib.load_model(run.folder).state_dict().values())
+
+
+def test_reading_processes_give_the_same_batches_and_share_what_they_find(demo, tmp_path):
+    recordings = demo.recordings[:8].assign(path=[str(tmp_path / "gone.ogg"), *demo.recordings["path"][1:8]])
+    competition, recipe = dataclasses.replace(demo, recordings=recordings), kitlib.get_recipe("demo", batch_size=8)
+    forked, alone = loader_of(competition, recipe, tmp_path), loader_of(competition, recipe)
+    with contextlib.closing(forked.batches(5, 2, rank=1, world_size=2)) as batches:
+        for step, batch in zip(range(5, 13), batches):
+            torch.testing.assert_close(batch, alone.batch(step, 1, 2), rtol=0, atol=0, equal_nan=True)
+    assert forked.reader.unreadable == {str(tmp_path / "gone.ogg"): "no such file"}
+    assert (forked._is_made >= alone._is_made).all() and alone._is_made.any()
+
+    gone = dataclasses.replace(demo, recordings=recordings[:1])
+    with pytest.raises(KitError, match="^Hardly any of these files can be read: .*gone.ogg"):
+        next(loader_of(gone, recipe).batches(0, 2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["first", "second"])
+def test_pytorch_scores_and_embeds_as_onnx_runtime_does(demo, trained, tmp_path, monkeypatch, device, name):
+    run, paths = shutil.copytree(trained / "runs" / name, tmp_path / name), demo.soundscapes["path"][0]
+    monkeypatch.setattr(gpu, "gpu", lambda: "")
+    expected = [kitlib.predict(run, paths), kitlib.embed(run, paths)]
+    sizes, call = [], load.BatchedModel.__call__
+    monkeypatch.setattr(load.BatchedModel, "__call__", lambda own, mels: sizes.append(len(mels)) or call(own, mels))
+    monkeypatch.setattr(gpu, "gpu", lambda: device)
+    for table, wanted in zip([kitlib.predict(run, paths), kitlib.embed(run, paths)], expected):
+        np.testing.assert_allclose(table.iloc[:, 1:], wanted.iloc[:, 1:], atol=2e-3, rtol=2e-3)
+    assert max(sizes) >= 10 and sum(sizes) >= 2 * 12
+
+
+@pytest.mark.parametrize("fault", [lambda *_: torch.ones(2) + torch.ones(3), lambda _, mels: [mels[:, None]] * 2])
+def test_a_gpu_that_fails_or_disagrees_is_not_used(demo, trained, monkeypatch, capsys, fault):
+    run, path = trained / "runs" / "first", demo.recordings["path"][0]
+    monkeypatch.setattr(gpu, "gpu", lambda: "")
+    expected = kitlib.predict(run, path)
+    monkeypatch.setattr(gpu, "gpu", lambda: "cpu")
+    monkeypatch.setattr(load.BatchedModel, "__call__", fault)
+    assert kitlib.predict(run, path).equals(expected) and "is scored on the CPU" in capsys.readouterr().err
+
+
+def test_the_check_tries_every_device(demo, tmp_path):
+    options = {"data_dir": demo.folder, "recipe": "demo", "overrides": {"taxa": "Aves"}, "seconds": 0.2}
+    shown = run_notebook("notebooks/10_check.ipynb", tmp_path, **options)
+    assert shown.count(" yes") == 1 + torch.cuda.is_available() and "hours for 400 steps" in shown
+    assert not list((tmp_path / "work").iterdir())
+    with pytest.raises(SystemExit, match="A probe trains no network"):
+        cli.main(["check", "--recipe", "probe"])
