@@ -8,6 +8,7 @@ from kitlib.files.audio import RATE
 BACKGROUND_S = 5
 SNR_DB = (-15.0, 5.0)  # of a focal recording over its background, as RMS: about what passive recorders get
 _N_FFT, _HOP = 1024, 256
+_OCTAVES = np.log2(fft.rfftfreq(BACKGROUND_S * RATE, 1 / RATE).clip(min=60) / 60)  # of each bin, above 60 Hz
 _EVENT_POWER = 3.2  # over 5 x 5 bins, relative to the median; plain noise has 1.44
 
 
@@ -28,8 +29,18 @@ def without_events(samples: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def coloured_noise(rng: np.random.Generator) -> np.ndarray:
     """`BACKGROUND_S` of noise that falls by 0 to 6 dB an octave, with random bumps."""
-    length = BACKGROUND_S * RATE
-    octaves = np.log2(fft.rfftfreq(length, 1 / RATE).clip(min=60) / 60)
-    decibels = np.interp(octaves, np.arange(0, 8.5, 0.5), rng.normal(0, 4, 17)) - rng.uniform(0, 6) * octaves
-    noise = fft.irfft(fft.rfft(rng.standard_normal(length, np.float32)) * 10 ** (decibels / 20))
+    decibels = np.interp(_OCTAVES, np.arange(0, 8.5, 0.5), rng.normal(0, 4, 17)) - rng.uniform(0, 6) * _OCTAVES
+    noise = fft.irfft(fft.rfft(rng.standard_normal(BACKGROUND_S * RATE, np.float32)) * 10 ** (decibels / 20))
+    return (noise * (0.02 / noise.std())).astype(np.float32)
+
+
+def cluttered_noise(rng: np.random.Generator) -> np.ndarray:
+    """`coloured_noise` in which a few bands flicker, as gusts and distant choruses do. No median removes that."""
+    noise = coloured_noise(rng)
+    spectrum, times = fft.rfft(noise), np.arange(len(noise)) / RATE
+    for _ in range(rng.integers(1, 4)):
+        band = np.exp(-(((_OCTAVES - rng.uniform(1.5, 7.5)) / 2 ** rng.uniform(-3.5, 0)) ** 2))
+        changes = round(BACKGROUND_S * 2 ** rng.uniform(1, 5.5))  # 2 to 45 a second
+        decibels = np.interp(times, np.linspace(0, BACKGROUND_S, changes), rng.normal(0, rng.uniform(3, 9), changes))
+        noise = noise + fft.irfft(spectrum * band) * 10 ** ((decibels + rng.uniform(0, 15)) / 20)
     return (noise * (0.02 / noise.std())).astype(np.float32)

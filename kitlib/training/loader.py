@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
-from kitlib.backgrounds import BACKGROUND_S, coloured_noise, without_events
+from kitlib.backgrounds import BACKGROUND_S, cluttered_noise, coloured_noise, without_events
 from kitlib.base.errors import KitError, listing_causes
 from kitlib.base.parallel import read_ahead
 from kitlib.files import audio
@@ -141,7 +141,8 @@ class Loader:
             if is_real:
                 clip = clips[number % len(clips)]
                 wave = self.reader.excerpt(clip, BACKGROUND_S, self.reader.start(clip, BACKGROUND_S, rng.random()))
-            self._backgrounds[row] = coloured_noise(rng) if wave is None else without_events(audio.downmix(wave), rng)
+            made_up = cluttered_noise if number % 4 else coloured_noise
+            self._backgrounds[row] = made_up(rng) if wave is None else without_events(audio.downmix(wave), rng)
             self._is_made[row] = True
         return self._backgrounds[row]
 
