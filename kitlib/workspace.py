@@ -95,8 +95,8 @@ def minutes_left() -> float:
 
 
 def affordable_runs(minutes: float, recordings: int) -> int:
-    """How many runs the quickstart fits into its time: each needs 7 minutes, and a minute per 100 recordings."""
-    return int(minutes / max(7, recordings / 100))
+    """How many members the quickstart fits into its time: each needs 15 minutes, and a minute per 50 recordings."""
+    return int(minutes / max(15, recordings / 50))
 
 
 def folds_table(work: Path) -> Path:

@@ -29,15 +29,18 @@ def test_quickstart_on_the_demo(tmp_path):
     assert pd.read_csv(tmp_path / "work/submission.csv").shape == (3, 9)
 
 
-def test_the_quickstarts_hour_buys_unlike_members_and_a_student_on_two_folds(demo, tmp_path):
+def test_the_quickstarts_hour_buys_unlike_members_and_ships_their_refits(demo, tmp_path):
     options = {"data_dir": demo.folder, "recipe": "demo", "overrides": {"steps": 2, "batch_size": 2}, "max_minutes": 60}
     shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, **options)
-    runs = find_runs(tmp_path / "work")
-    assert [run.name.removeprefix("quickstart-") for run in runs] == [
-        f"{name}-{fold}" for name in ("fine", "plain", "resnet", "student-of-12-steps") for fold in (0, 1)
-    ]
-    assert len({run.info["family"] for run in runs}) == 4
-    assert "on 6 held-out synthetic soundscapes" in shown  # no student has seen its fold's site
+    runs = {run.name.removeprefix("quickstart-").replace("-19.3min", ""): run for run in find_runs(tmp_path / "work")}
+    assert list(runs) == [f"{name}-{fold}" for name in ("fine", "plain", "resnet") for fold in (0, "all")]
+    assert (
+        runs["fine-all"].info["parent"] == "quickstart-fine-19.3min-0"
+        and set(demo.recordings["id"]) <= runs["fine-all"].seen
+    )
+    for member in kitlib.Bundle.open(tmp_path / "work/bundle").blend.members:
+        assert (*member.scored_by, *member.runs) == (f"{member.name}-0", f"{member.name}-all")
+    assert "on 3 held-out synthetic soundscapes" in shown
 
 
 def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_path):
