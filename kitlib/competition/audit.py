@@ -1,8 +1,9 @@
 """What is wrong with a competition's files and labels, found before any training."""
 
 import hashlib
+import os
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +40,8 @@ def scan_files(competition: Competition, decode_all: bool = False) -> pd.DataFra
     files = pd.DataFrame(rows, index=list(kinds), columns=["seconds", "digest", "problem", "detail"], dtype=object)
     twins = files.index[files.duplicated(["seconds", "digest"], keep=False) & (files["problem"] == "")]
     if len(twins) and not decode_all:
-        files.loc[twins] = list(in_threads(partial(_inspect, whole=True), twins, "Comparing files"))
+        once = cache(partial(_inspect, whole=True))  # for links to one file
+        files.loc[twins] = list(in_threads(once, [os.path.realpath(path) for path in twins], "Comparing files"))
     sound = files[files["problem"] == ""]
     for original, *copies in sound.groupby(["seconds", "digest"]).indices.values():
         if copies:

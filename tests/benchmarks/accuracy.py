@@ -67,6 +67,9 @@ def main():
         oof = kitlib.predict_oof(competition, runs, work, members=names)
         kitlib.pack(kitlib.search(oof, weights=dict.fromkeys(names, 1)), runs, work / "bundle")
         report(" + ".join(names))
+        if oof.is_focal and oof.members:
+            clean = kitlib.predict_oof(competition, runs, work, members=names, mixed=False)
+            print(f"  {kitlib.search(clean, weights=dict.fromkeys(names, 1))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,15 @@
 """CPU inference from Ogg files to scores: the kit beside the usual ways. Weights are random, start-up is not timed.
 
 python tests/benchmarks/inference.py [FOLDER_OF_ONE_MINUTE_OGG_FILES]
+
+With PEER in the environment, that script is timed too. Given a folder, it prints JSON whose `tuned` is its seconds per
+minute of audio.
 """
 
 import copy
+import json
+import os
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -34,15 +40,18 @@ from kitlib.models.geometry import measure_geometry
 CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
 
 
-def kit(name, scratch, overlap=False, **overrides):
-    """A recipe's model, and its scorer."""
-    recipe, folder = kitlib.get_recipe(name, **overrides), Path(tempfile.mkdtemp(dir=scratch))
-    model = kitlib.build_model(recipe, len(CLASSES), pretrained=False).eval()
+def kit(name, scratch, members=1, **overrides):
+    """A recipe's model, and the scorer of some such, each with weights of its own."""
+    recipe, networks = kitlib.get_recipe(name, **overrides), []
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
-    spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
-    rule = PostProcessing(overlap=overlap, two_level=name == "vanilla")
-    blend = Blend(Edition(), CLASSES, CLASSES, [Member(name, {})], [Stage([1.0])], rule)
-    return model, Scorer(Bundle(blend, [[(folder / "model.onnx", spec)]]))
+    for _ in range(members):
+        model, folder = kitlib.build_model(recipe, len(CLASSES), False).eval(), Path(tempfile.mkdtemp(dir=scratch))
+        spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
+        networks.append([(folder / "model.onnx", spec)])
+    stages, rule = [Stage([1.0] * (count + 1)) for count in range(members)], PostProcessing(two_level=name == "vanilla")
+    return model, Scorer(
+        Bundle(Blend(Edition(), CLASSES, CLASSES, [Member(name, {})] * members, stages, rule), networks)
+    )
 
 
 def score(scorer, files):
@@ -60,7 +69,7 @@ class Peers:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = CORES
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.session = onnxruntime.InferenceSession(path, options)
+        self.sessions = [onnxruntime.InferenceSession(path, options) for _ in range(5)]
 
     def starter(self, files):
         """librosa and eager PyTorch, a window at a time."""
@@ -70,17 +79,18 @@ class Peers:
                 power = librosa.feature.melspectrogram(y=samples[start : start + FIVE_S], sr=RATE, n_mels=128)
                 self.network(torch.tensor(librosa.power_to_db(power)[None, None])).sigmoid()
 
-    def tuned(self, files, step=FIVE_S):
+    def tuned(self, files, members=1):
         """One thread prepares the next file's windows with torchaudio while ONNX Runtime scores a batch."""
 
         def images(file):
-            windows = torch.tensor(soundfile.read(file, dtype="float32")[0]).unfold(0, FIVE_S, step)
+            windows = torch.tensor(soundfile.read(file, dtype="float32")[0]).unfold(0, FIVE_S, FIVE_S)
             return self.mel(windows).add_(1e-10).log10_().mul_(10).unsqueeze(1).numpy()
 
         torch.set_num_threads(1)
         with ThreadPoolExecutor(max_workers=1) as ahead:
             for batch in ahead.map(images, files):
-                self.session.run(None, {"in": batch})
+                for session in self.sessions[:members]:
+                    session.run(None, {"in": batch})
         torch.set_num_threads(CORES)
 
 
@@ -121,17 +131,24 @@ def main(scratch):
         files = audio_in(sys.argv[1])[: 8 * CORES]
     else:
         files = [synthetic_audio(scratch / f"{seed}.ogg", 1, seed) for seed in range(CORES)] * 8
-    peers, plain, overlapping = Peers(scratch), kit("b0", scratch)[1], kit("b0", scratch, overlap=True)[1]
+    peers, one, five = Peers(scratch), kit("b0", scratch)[1], kit("b0", scratch, members=5)[1]
     contestants = {
         "starter": lambda: peers.starter(files),
         "tuned": lambda: peers.tuned(files),
-        "kit": lambda: score(plain, files),
-        "tuned, overlap": lambda: peers.tuned(files, FIVE_S // 2),
-        "kit, overlap": lambda: score(overlapping, files),
+        "kit": lambda: score(one, files),
+        "tuned, five members": lambda: peers.tuned(files, members=5),
+        "kit, five members": lambda: score(five, files),
     }
     peers.starter(files[:1])
-    comparisons = {"starter": ("kit", 8), "tuned": ("kit", 1.6), "tuned, overlap": ("kit, overlap", 3)}
-    report(medians(contestants, 5), sum(soundfile.info(file).duration for file in files) / 60, comparisons)
+    comparisons = {"starter": ("kit", 8), "tuned": ("kit", 2.5), "tuned, five members": ("kit, five members", 2.5)}
+    seconds, minutes = medians(contestants), sum(soundfile.info(file).duration for file in files) / 60
+    if peer := os.environ.get("PEER"):
+        (folder := scratch / "peer").mkdir()
+        for number, file in enumerate(files):
+            (folder / f"{number}.ogg").symlink_to(file.absolute())
+        seconds[peer] = minutes * json.loads(subprocess.check_output([sys.executable, peer, folder]))["tuned"]
+        comparisons[peer] = ("kit", 2.5)
+    report(seconds, minutes, comparisons)
 
     files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
     longer, shorter = kit("vanilla", scratch, context_s=600)[1], kit("vanilla", scratch, context_s=5, margins=False)[1]

@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import itertools
 import statistics
 import time
 from pathlib import Path
@@ -30,6 +31,6 @@ def synthetic_audio(path, minutes, seed=0):
         sound = call(rng.choice(list(SPECIES)), rng)
         minute[start : start + len(sound)] += 0.1 * sound
     with soundfile.SoundFile(path, "w", RATE, 1) as file:
-        for second in np.split(minute, 60) * minutes:
+        for second in itertools.islice(itertools.cycle(np.split(minute, 60)), round(60 * minutes)):
             file.write(second)
     return Path(path)
