@@ -72,7 +72,7 @@ def _short(path: str | Path, competition: Competition) -> str:
     return Path(path).relative_to(competition.folder).as_posix()
 
 
-def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 5) -> pd.DataFrame:
+def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 10) -> pd.DataFrame:
     """A row per finding: `check` (one of `CHECKS`), `subject`, `detail`. `files` is from `scan_files`."""
     recordings, windows, findings = competition.recordings, competition.windows, list[tuple[str, ...]]()
     for kind, own in files.groupby("kind"):

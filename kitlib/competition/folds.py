@@ -123,9 +123,9 @@ def unseen(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
     return ~files["group"].isin(files["group"][was_seen]).to_numpy()
 
 
-def validation_sample(recordings: pd.DataFrame, most: int) -> pd.DataFrame:
-    """The held-out recordings that validate, in training and out of fold alike."""
-    return recordings.sample(frac=1, random_state=0)[:most]
+def seeded_sample(table: pd.DataFrame, most: int) -> pd.DataFrame:
+    """Up to `most` rows, the same every time. So training and OOF scores validate on the same recordings."""
+    return table.sample(frac=1, random_state=0)[:most]
 
 
 def soundscape_groups(soundscapes: pd.DataFrame) -> pd.Series:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kitlib.base.errors import KitError, check_choice, listing
-from kitlib.competition.folds import validation_sample
+from kitlib.competition.folds import seeded_sample
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
 from kitlib.files.storage import StrPath
@@ -33,7 +33,7 @@ def join_folds(runs: Sequence[Run]) -> Groups:
                 f"The member {name!r} has one fold twice: {listing(twins)}. Give one of them another `member`."
             )
         if repeats and any("minutes" not in run.info for run in own):
-            repeats = own  # a format-1 family does not tell data or teachers apart, so it is open which belong together
+            repeats = own  # a family of 0.1.0 does not tell data or teachers apart, so any may belong together
         if joined := [run for run in own if run not in repeats]:
             first, *others = shipped(joined)
             groups[name or first.name + f" +{len(others)} folds" * bool(others)] = joined
@@ -86,7 +86,7 @@ def _spreads(competition: Competition, runs: dict[str, Run], work_dir: StrPath) 
         return {}
     window_s = competition.edition.window_s
     files = competition.soundscapes if len(competition.soundscapes) > 3 else competition.recordings
-    wanted = dict.fromkeys(validation_sample(files, _SPREAD_FILES)["path"], list(runs.values()))
+    wanted = dict.fromkeys(seeded_sample(files, _SPREAD_FILES)["path"], list(runs.values()))
 
     def opening(path: str) -> tuple:
         return "opening", lambda: audio.read_excerpt(path, 0, _SPREAD_WINDOWS * window_s)

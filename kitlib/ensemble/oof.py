@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.folds import validation_sample
+from kitlib.competition.folds import seeded_sample
 from kitlib.competition.geography import species_near
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.metrics import METRICS
@@ -285,6 +285,6 @@ def _new_to_all(kind: str, files: pd.DataFrame, members: Groups, notes: list[str
             f"Only {len(paths)} {kind} are new to all members, though one has {sizes.max()}; "
             f"{list(members)[sizes.argmin()]} has {sizes.min()}. Train the same folds for each recipe."
         )
-    paths = validation_sample(paths, MOST_FOCAL_FILES) if kind != SOUNDSCAPES else paths
+    paths = seeded_sample(paths, MOST_FOCAL_FILES) if kind != SOUNDSCAPES else paths
     allowed = {run: scorable(files, [run]) for own in members.values() for run in own}
     return {path: [run for run in allowed if allowed[run][row]] for row, path in paths["path"].items()}

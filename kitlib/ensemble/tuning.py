@@ -10,7 +10,7 @@ from scipy.special import log_expit
 from kitlib.base.errors import KitError
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.postprocessing import ABSENT, STEPS, PostProcessing, Scores, Stage, answer, average
+from kitlib.inference.postprocessing import RULED_OUT, STEPS, PostProcessing, Scores, Stage, answer, average
 
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
@@ -120,7 +120,7 @@ def calibrate(oof: OutOfFold, blend: Blend) -> list[float]:
         return [1.0, 0.0]
     rule, competition = blend.for_people().rule, oof.competition
     logits = average([oof.scores(member, rule) for member in blend.members], blend.stages[-1].weights).windows[oof.rows]
-    usable = (logits > ABSENT + 1e-3) & np.isin(competition.classes, competition.scored_classes)
+    usable = (logits > RULED_OUT) & np.isin(competition.classes, competition.scored_classes)
     logits, signs = logits[usable].astype(float), np.where(oof.truth[usable], 1, -1)
 
     def surprise(values: np.ndarray) -> float:

@@ -145,3 +145,8 @@ def is_silent(path: StrPath) -> bool:
 def loop(samples: np.ndarray, length: int) -> np.ndarray:
     """Repeat or cut along the first axis to exactly `length`."""
     return samples[:length] if len(samples) >= length else np.resize(samples, (length, *samples.shape[1:]))
+
+
+def trial_noise(length: int) -> np.ndarray:
+    """Samples to try a network on, the same every time."""
+    return np.random.default_rng(0).normal(0, 0.05, length).astype(np.float32)

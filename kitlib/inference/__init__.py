@@ -1,1 +1,1 @@
-"""From audio to scores, with NumPy and ONNX Runtime alone."""
+"""From audio to scores. The offline run needs only NumPy and ONNX Runtime."""

@@ -20,6 +20,7 @@ from kitlib.files.storage import StrPath, read_document, write_document
 from kitlib.inference.postprocessing import (
     ABSENT,
     FOR_RANKING,
+    RULED_OUT,
     PostProcessing,
     Scores,
     Stage,
@@ -135,7 +136,7 @@ class Blend:
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
         """(windows, classes) probabilities, never ranks or decisions, from the `scores` of a blend `for_people`."""
         blended, (scale, offset) = average(members, self.stages[len(members) - 1].weights), self.calibration or (1, 0)
-        logits = np.where(blended.windows <= ABSENT + 1e-3, ABSENT, scale * blended.windows + offset)
+        logits = np.where(blended.windows <= RULED_OUT, ABSENT, scale * blended.windows + offset)
         return np.nan_to_num(probabilities(blended._replace(windows=logits), self.rule))
 
     def to_json(self) -> dict[str, Any]:

@@ -53,11 +53,9 @@ class Bundle:
 class Scorer:
     """A bundle with its networks loaded."""
 
-    def __init__(
-        self, bundle: Bundle, threads: int = 1, load: Callable[[Path, NetworkSpec, int], Network] = Network
-    ) -> None:
+    def __init__(self, bundle: Bundle, load: Callable[[Path, NetworkSpec], Network] = Network) -> None:
         self.blend = bundle.blend
-        self.members = [[load(path, spec, threads) for path, spec in member] for member in bundle.networks]
+        self.members = [[load(path, spec) for path, spec in member] for member in bundle.networks]
 
     def __call__(self, path: StrPath, members: int | None = None) -> list[Scores]:
         """A file's scores by the first `members`, or by all. Decoding and spectrograms are a cost of the first."""

@@ -2,17 +2,20 @@
 
 import shutil
 import sys
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+from kitlib.files.audio import trial_noise
 from kitlib.inference.network import CUDA, TOLERANCE, Network, NetworkSpec
 from kitlib.inference.run import Run
 
 
-def gpu() -> str:
-    """The PyTorch name of this process's GPU, or nothing."""
+def current_gpu() -> str:
+    """The PyTorch name of this thread's GPU, or nothing."""
     if not shutil.which("nvidia-smi"):  # which spares the seconds that torch takes to import
         return ""
     import torch
@@ -20,15 +23,26 @@ def gpu() -> str:
     return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else ""
 
 
-def fastest_network(path: Path, spec: NetworkSpec, threads: int = 1) -> Network:
-    """In PyTorch on a GPU if a run's weights lie beside the ONNX file, else in ONNX Runtime, on a GPU if it can."""
-    if not (device := gpu()):
-        return Network(path, spec, threads)
-    if path.with_name("model.safetensors").exists() and "predictor" not in Run.open(path.parent).info["custom"]:
-        return _in_torch(Network(path, spec, threads), device)
-    if CUDA in onnxruntime.get_available_providers():
-        return Network(path, spec, threads, CUDA)
-    return Network(path, spec, threads)
+def fastest_networks(threads: int) -> Callable[[Path, NetworkSpec], Network]:
+    """What loads networks for this thread's GPU, or else for the CPU. Any thread may call it, and each loads once.
+
+    A GPU runs the PyTorch weights that lie beside the ONNX file, or else that file if ONNX Runtime is built for it.
+    """
+    gpu, loading, loaded = current_gpu(), threading.Lock(), dict[tuple[Path, str], Network]()
+
+    def load(path: Path, spec: NetworkSpec) -> Network:
+        has_weights = gpu and path.with_name("model.safetensors").exists()
+        if has_weights and "predictor" not in Run.open(path.parent).info["custom"]:
+            return _in_torch(Network(path, spec, threads), gpu)
+        return Network(path, spec, threads, gpu if CUDA in onnxruntime.get_available_providers() else "")
+
+    def load_once(path: Path, spec: NetworkSpec) -> Network:
+        with loading:
+            if (path, spec.digest) not in loaded:
+                loaded[path, spec.digest] = load(path, spec)
+            return loaded[path, spec.digest]
+
+    return load_once
 
 
 def _in_torch(network: Network, device: str) -> Network:
@@ -36,7 +50,7 @@ def _in_torch(network: Network, device: str) -> Network:
     from kitlib.inference.load import BatchedModel
 
     features = network.spec.features
-    noise = features(np.random.default_rng(0).normal(0, 0.05, 5 * features.rate))
+    noise = features(trial_noise(5 * features.rate))
     expected = network(noise).logits
     try:
         network.batched = BatchedModel(network.path.parent, device)

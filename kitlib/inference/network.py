@@ -23,7 +23,7 @@ from kitlib.spectrogram import Geometry, Spectrogram
 
 EMBEDDING = "embedding"  # the name of that output in the kit's own networks
 TOLERANCE = 0.02  # of an export, in logits; float32 rounding stays near 1e-4
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CUDA = "CUDAExecutionProvider"
 # Recordings end at any length, and cuDNN would tune itself for each. TF32 would round more than the CPU does.
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
 _sessions = weakref.WeakValueDictionary[tuple[str, int, str], onnxruntime.InferenceSession]()
@@ -115,9 +115,9 @@ def _share_one_arena() -> None:
     onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
 
 
-def _open_session(path: Path, sha256: str, threads: int, provider: str) -> onnxruntime.InferenceSession:
+def _open_session(path: Path, sha256: str, threads: int, gpu: str) -> onnxruntime.InferenceSession:
     """A model and its probes are one file, and get one session."""
-    if session := _sessions.get((sha256, threads, provider)):
+    if session := _sessions.get((sha256, threads, gpu)):
         return session
     _share_one_arena()
     options = onnxruntime.SessionOptions()
@@ -126,18 +126,18 @@ def _open_session(path: Path, sha256: str, threads: int, provider: str) -> onnxr
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     content = read_weights(path, sha256)  # as bytes, so that the file cannot point to data elsewhere
     try:
-        providers = [(CUDA, _CUDA_OPTIONS), CPU] if provider == CUDA else [CPU]
-        session = onnxruntime.InferenceSession(content, options, providers=providers)
+        on_gpu = [(CUDA, _CUDA_OPTIONS | {"device_id": gpu.removeprefix("cuda:")})] if gpu else []
+        session = onnxruntime.InferenceSession(content, options, providers=[*on_gpu, "CPUExecutionProvider"])
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise KitError(f"ONNX Runtime {onnxruntime.__version__} cannot load {path}: {error}") from error
-    return _sessions.setdefault((sha256, threads, provider), session)
+    return _sessions.setdefault((sha256, threads, gpu), session)
 
 
 class Network:
     """An ONNX file ready to run, and a way to read its outputs. One instance serves any number of threads."""
 
-    def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1, provider: str = CPU) -> None:
-        self.path, self.spec, self.session = path, spec, _open_session(path, spec.sha256, threads, provider)
+    def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1, gpu: str = "") -> None:
+        self.path, self.spec, self.session = path, spec, _open_session(path, spec.sha256, threads, gpu)
         self.batched: Batched | None = None  # if set, it runs in place of the session
         self._inputs = [entry.name for entry in self.session.get_inputs()]
         self.all_outputs = [entry.name for entry in self.session.get_outputs()]
@@ -146,9 +146,9 @@ class Network:
         sharpness = np.array(spec.sharpness, np.float32)
         self._sharpness = np.where(sharpness < 0, np.float32(np.inf), sharpness)
 
-    def __call__(self, frames: np.ndarray, first_frame: int = 0) -> Timeline:
-        """The timeline of one chunk of features, (bands, frames), that starts at `first_frame` of its recording."""
-        return self.run_for([self], [(frames, first_frame)])[0][0]
+    def __call__(self, frames: np.ndarray) -> Timeline:
+        """The timeline of one chunk of features, (bands, frames)."""
+        return self.run_for([self], [(frames, 0)])[0][0]
 
     def run_for(self, readers: Sequence["Network"], chunks: Sequence[Chunk]) -> list[list[Timeline]]:
         """Run each chunk once, and give its timeline for each of the `readers` of this file."""

@@ -11,6 +11,7 @@ from kitlib.base.errors import KitError, check_choice
 from kitlib.base.settings import Count, Positive, checked
 from kitlib.competition.reader import Competition
 from kitlib.competition.split import declared_ids
+from kitlib.files.audio import trial_noise
 from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_document, write_manifest
 from kitlib.inference.class_maps import match_labels, read_class_map, read_labels
 from kitlib.inference.network import NetworkSpec
@@ -111,7 +112,7 @@ def _try_on_noise(model: Path, copy: Path, size: int) -> dict[str, np.ndarray]:
     """The outputs that are one vector per window."""
     try:
         session = onnxruntime.InferenceSession(copy.read_bytes(), providers=["CPUExecutionProvider"])
-        noise = np.random.default_rng(0).normal(0, 0.05, (1, size)).astype(np.float32)
+        noise = trial_noise(size)[None]
         results = session.run(None, {session.get_inputs()[0].name: noise})
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise KitError(f"{model} does not take {size} samples, which is `rate` times `window_s`: {error}") from error

@@ -12,6 +12,7 @@ from kitlib.base.settings import Amount, Checked, Share
 from kitlib.inference.timeline import Timeline
 
 ABSENT = -30.0  # the logit of a class that is ruled out
+RULED_OUT = ABSENT + 1e-3  # at or below this, since a blend's mean of ABSENT is rounded
 _RARE = -5.0  # the logit of a class that only the prior knows, at an ordinary place and time
 _QUIET_ODDS = 0.05  # of all classes together, where none calls
 _FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
@@ -233,7 +234,7 @@ def probabilities(scores: Scores, rule: PostProcessing) -> np.ndarray:
 
 def _excess_floor(logits: np.ndarray) -> float:
     """How far an unfamiliar background has lifted a file's (windows, classes) logits, most of which are absences."""
-    possible = logits[logits > ABSENT + 1e-3]  # a blend's mean of ABSENT is rounded
+    possible = logits[logits > RULED_OUT]
     classes = possible.size / len(logits)
     if classes < _FEWEST_CLASSES or len(logits) == 1:  # one window cannot tell a background from a call
         return 0

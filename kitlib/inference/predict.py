@@ -16,7 +16,7 @@ from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_version, fingerprint
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.gpu import fastest_network
+from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.postprocessing import Stage
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import window_places
@@ -68,7 +68,7 @@ def score_files(
     blend, window_s = bundle.blend.for_people(), bundle.blend.edition.window_s
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
-    scorer = Scorer(Bundle(blend, bundle.networks), threads_per_file(len(files)), fastest_network)
+    scorer = Scorer(Bundle(blend, bundle.networks), fastest_networks(threads_per_file(len(files))))
     cache = Cache(work_dir, "predictions")
     model = fingerprint([__version__, blend.to_json(), [spec.digest for own in bundle.networks for _, spec in own]])
 

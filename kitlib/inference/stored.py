@@ -1,7 +1,6 @@
 """Stored timelines and timings, so that no network runs twice on a file."""
 
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_digest, file_version
 from kitlib.inference.chunks import compute_timelines, file_timelines
-from kitlib.inference.gpu import fastest_network
+from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline
@@ -30,16 +29,15 @@ def stored_timelines(
 
     An outside model is slow. So its embeddings are stored whenever its scores are, and both by a file's content.
     """
-    cache, loading = Cache(work_dir, "timelines"), threading.Lock()
+    cache = Cache(work_dir, "timelines")
     lasting = functools.cache(lambda: Cache(work_dir, "embeddings", lasting=True))
-    network = functools.cache(lambda run: fastest_network(run.onnx_path, run.spec, threads_per_file(len(wanted))))
+    network = fastest_networks(threads_per_file(len(wanted)))
 
     def fetch(
         store: Cache, path: str, runs: list[Run], key: object, read: Callable[[], np.ndarray] | None
     ) -> dict[Run, Timeline]:
         def compute(missing: list[int]) -> list[Arrays]:
-            with loading:  # or every thread would load its own
-                own = [network(runs[index]) for index in missing]
+            own = [network(runs[index].onnx_path, runs[index].spec) for index in missing]
             lines = compute_timelines(own, [read()], window_s) if read else file_timelines(own, path, window_s)
             return [_as_arrays(line, window_s) for line in lines]
 
@@ -74,12 +72,8 @@ def _as_arrays(line: Timeline, window_s: float) -> Arrays:
 
 
 def _as_timeline(arrays: Arrays, spec: NetworkSpec) -> Timeline:
-    times, logits, weights, peaks = (
-        arrays["times"],
-        arrays["logits"],
-        arrays["weights"],
-        arrays.get("peaks", arrays["logits"]),
-    )
+    times, logits, weights = (arrays[name] for name in ("times", "logits", "weights"))
+    peaks = arrays.get("peaks", logits)
     return Timeline(
         times, logits, weights, peaks, arrays["sharpness"], spec.softmax, spec.columns_of_timeline, arrays["seconds"][0]
     )
@@ -101,7 +95,7 @@ def cpu_seconds(run: Run, work_dir: StrPath) -> float:
     """One core's seconds for a minute of audio, spectrogram included, measured once on this machine."""
 
     def measure() -> Arrays:
-        network, minute = run.network(), np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE).astype(np.float32)
+        network, minute = run.network(), audio.trial_noise(60 * audio.RATE)
         compute_timelines([network], [minute[: 5 * audio.RATE]])
         began = time.thread_time()
         compute_timelines([network], [minute], 5)

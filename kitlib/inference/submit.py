@@ -20,6 +20,7 @@ from kitlib.files.storage import StrPath, atomic_file, refuse_inside
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.deadline import SAFETY, pace, score_in_time
+from kitlib.inference.network import Network
 from kitlib.inference.own_step import OwnStep, apply_step, window_table
 from kitlib.inference.postprocessing import Scores
 from kitlib.inference.workers import Workers
@@ -103,9 +104,8 @@ def answers(
 
 
 def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
-    return contextlib.closing(
-        Workers(functools.partial(Scorer, bundle, threads_per_file(files)), min(files, usable_cores()))
-    )
+    load = functools.partial(Network, threads=threads_per_file(files))
+    return contextlib.closing(Workers(functools.partial(Scorer, bundle, load), min(files, usable_cores())))
 
 
 def _save(table: pd.DataFrame, output: Path) -> pd.DataFrame:
@@ -146,7 +146,7 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep
         if not files:
             files = [Path(scratch, f"noise-{core}.wav") for core in range(usable_cores())]
             for file in files:
-                soundfile.write(file, np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE), audio.RATE)
+                soundfile.write(file, audio.trial_noise(60 * audio.RATE), audio.RATE)
         with _workers(bundle, len(files)) as workers:
             *_, (scored, failures) = score_in_time(files, len(bundle.blend.members), workers, deadline)
     if not scored:

@@ -9,7 +9,7 @@ from kitlib.competition.labels import recorded_at
 from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells, table_text, write_table
-from kitlib.inference.detections import DEFAULT_THRESHOLD, by_class, find_detections, label_files, write_exports
+from kitlib.inference.detections import by_class, find_detections, label_files, write_exports
 from kitlib.inference.predict import as_bundle, score_files
 
 
@@ -17,10 +17,10 @@ def survey(
     model: StrPath,
     paths: Iterable[StrPath],
     folder: Path,
-    threshold: float = DEFAULT_THRESHOLD,
-    thresholds: Mapping[str, float] | None = None,
-    merge: bool = False,
-    overwrite: bool = False,
+    threshold: float,
+    thresholds: Mapping[str, float],
+    merge: bool,
+    overwrite: bool,
 ) -> str:
     """Write detections.csv, each file's Raven and Audacity tables, and skipped.csv. Returns a summary.
 
@@ -29,7 +29,7 @@ def survey(
     """
     bundle, failures = as_bundle(model), dict[str, str]()
     blend, files = bundle.blend, audio.find_audio(paths, audio.could_be_audio)
-    lowest = by_class(thresholds or {}, blend.classes, blend.common_names, threshold)
+    lowest = by_class(thresholds, blend.classes, blend.common_names, threshold)
     print(f"Scoring {len(files):,} files with {bundle}.", flush=True)
     tables = score_files(bundle, files, folder, failures)
     found = pd.concat([find_detections(table, lowest, merge) for table in tables], ignore_index=True)

@@ -94,7 +94,7 @@ def packages() -> dict[str, str]:
         name: importlib.metadata.version(name)
         for name in ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock")
     }
-    # Only the export imports these two. This onnx takes any protobuf that an image may have.
+    # The offline run imports neither of these. This onnx takes any protobuf that an image may have.
     return versions | {"onnx": "1.18.0", "protobuf": "5.29.5"}
 
 

@@ -12,7 +12,7 @@ import nbformat
 from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.files.notebooks import read_notebook
-from kitlib.files.storage import StrPath, atomic_file, fingerprint
+from kitlib.files.storage import StrPath, atomic_file, fingerprint, write_text
 from kitlib.inference.bundle import Bundle
 from kitlib.kaggle import datasets
 from kitlib.kaggle.datasets import Dataset, check_slug
@@ -74,8 +74,7 @@ def describe(code_file: Path, user: str, slug: str, gpu: bool, internet: bool, f
     switches = {"is_private": True, "enable_gpu": gpu, "enable_tpu": False, "enable_internet": internet}
     decided = metadata | {"kernel_type": "notebook"} | switches | ({"machine_shape": "NvidiaTeslaT4"} if gpu else {})
     others = {key: value for key, value in fields.items() if key not in {*decided, "id_no", "machine_shape"}}
-    with atomic_file(code_file.with_name("kernel-metadata.json")) as scratch:
-        scratch.write_text(json.dumps(decided | others, indent=2) + "\n")
+    write_text(code_file.with_name("kernel-metadata.json"), json.dumps(decided | others, indent=2) + "\n")
     return metadata["id"]
 
 

@@ -41,7 +41,7 @@ def stage(
     ----------
     slug : the kernel's; by default one that differs whenever the parameters or the inputs do.
     after, attach : `owner/slug` of notebooks whose output to attach, and of datasets.
-    gpu : by default on for notebooks that train: those that take `recipe` and `max_minutes`.
+    gpu : by default on for notebooks that train: those that take `recipe` and `max_minutes`, and the check.
     internet : if on, pretrained weights are downloaded there rather than attached.
     """
     path, project = Path(path).expanduser(), find_project(Path.cwd())
@@ -96,7 +96,8 @@ def stage(
         "model_sources": list(dict.fromkeys(inputs.models)),
         "competition_sources": list(dict.fromkeys(inputs.competitions)),
     }
-    gpu = trains if gpu is None else gpu
+    if gpu is None:
+        gpu = trains or any("kitlib.check(" in cell.source for cell in notebook.cells)
     return Kernel(code_file.parent, describe(code_file, user, slug, gpu, internet, sources), uploads)
 
 

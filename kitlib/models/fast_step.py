@@ -1,4 +1,4 @@
-"""What the profile of a training step on a CPU asked for."""
+"""A faster training step on a CPU."""
 
 import ctypes
 import platform

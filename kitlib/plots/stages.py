@@ -1,4 +1,4 @@
-"""What the front end and each augmentation do to a clip, shown by the code that training runs."""
+"""What the front end and each augmentation do to a clip."""
 
 from collections.abc import Sequence
 

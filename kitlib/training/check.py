@@ -16,10 +16,11 @@ from joblib.externals.loky import ProcessPoolExecutor
 from kitlib.base.errors import KitError
 from kitlib.base.parallel import usable_cores
 from kitlib.competition.demo import make_demo
+from kitlib.competition.folds import seeded_sample
 from kitlib.competition.reader import Competition, read_competition
 from kitlib.files import audio
 from kitlib.inference.chunks import compute_timelines
-from kitlib.inference.gpu import fastest_network
+from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.run import Run
 from kitlib.models.build import build_model
 from kitlib.recipes import Recipe, get_recipe
@@ -50,7 +51,7 @@ def check(competition: Competition | None = None, recipe: str | Recipe = "gpu", 
         raise KitError("A probe trains no network, so there is nothing to check. Choose another recipe.")
     with tempfile.TemporaryDirectory() as scratch:
         competition = competition or read_competition(make_demo(Path(scratch, "demo")))
-        recordings = competition.recordings.sample(frac=1, random_state=0)[:_RECORDINGS].reset_index(drop=True)
+        recordings = seeded_sample(competition.recordings, _RECORDINGS).reset_index(drop=True)
         trial = functools.partial(_try_device, dataclasses.replace(competition, recordings=recordings), recipe, seconds)
         with ProcessPoolExecutor(1, env={"CUDA_VISIBLE_DEVICES": ""}) as without_gpus:
             found = {f"CPU, {usable_cores()} cores": without_gpus.submit(trial, Path(scratch, "cpu")).result()}
@@ -103,8 +104,8 @@ def _pace(dataset: Dataset, recipe: Recipe, seconds: float, checkpoint: Path, wo
 
 
 def _scoring(run: Run) -> dict[str, str]:
-    minute = np.random.default_rng(0).normal(0, 0.05, 60 * audio.RATE).astype(np.float32)
-    network = fastest_network(run.onnx_path, run.spec, usable_cores())
+    minute = audio.trial_noise(60 * audio.RATE)
+    network = fastest_networks(usable_cores())(run.onnx_path, run.spec)
     on_cpu, _, own = (compute_timelines([one], [minute])[0] for one in (run.network(usable_cores()), network, network))
     return {
         "scores in": "PyTorch" if network.batched else "ONNX Runtime",

@@ -82,6 +82,10 @@ class ClipReader:
         """The second at which an excerpt starts that lies `position` (0 to 1) of the way through a clip."""
         return clip.start + position * max(0, min(clip.end, self.duration(clip.path)) - clip.start - length_s)
 
+    def excerpt_at(self, clip: Clip, length_s: float, position: float) -> np.ndarray | None:
+        """The `excerpt` whose `start` is at `position`."""
+        return self.excerpt(clip, length_s, self.start(clip, length_s, position))
+
     def excerpt(self, clip: Clip, length_s: float, start: float) -> np.ndarray | None:
         """`length_s` of a clip from the second `start` on; looped if short, None if unreadable."""
         available = min(clip.end, self.duration(clip.path)) - start

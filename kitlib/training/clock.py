@@ -13,13 +13,14 @@ class Clock:
     began: float
     deadline: float
     validation_batches: float
-    steps: int = 0  # taken since `began`
+    steps: int = 0  # taken in this call
     step_s: float = 0.0
     validation_s: float = 0.0
 
     def count_step(self, seconds: float) -> None:
         # The first step is a slow one, so the average starts with the second.
         self.step_s = 0.8 * self.step_s + 0.2 * seconds if self.steps > 1 else seconds
+        self.began = self.began if self.steps else time.monotonic()  # the readers' start and cuDNN's tuning are over
         self.steps += 1
 
     @property
@@ -38,4 +39,4 @@ class Clock:
         return not self.steps or time.monotonic() + self._next_validation_s < self.deadline + _OVERRUN_S
 
     def can_step(self) -> bool:
-        return not self.steps or time.monotonic() + self.step_s < self.deadline
+        return not self.steps or time.monotonic() + self.step_s * (self.steps > 1) < self.deadline

@@ -1,4 +1,4 @@
-"""What one fold of a recipe may learn from, and what it is validated on. No audio is opened here."""
+"""What one fold of a recipe may learn from, and what it is validated on. No audio is decoded here."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.competition import geography
-from kitlib.competition.folds import Fold, held_out, unseen, validation_sample
+from kitlib.competition.folds import Fold, held_out, seeded_sample, unseen
 from kitlib.competition.labels import class_spelling, label_matrix, recording_id
 from kitlib.competition.reader import Competition
 from kitlib.competition.split import with_folds
@@ -141,7 +141,7 @@ def build_dataset(
     new = held & wanted & unseen(recordings, inherited | set(recordings["id"][~held]))
     if inherited and held.any() and not (new.any() or (held_scapes & unseen(soundscapes, inherited)).any()):
         print(f"Nothing can score this run: its teachers or weights have seen fold {fold}. Take those of that fold.")
-    validation = validation_sample(recordings[new], recipe.validation_clips)
+    validation = seeded_sample(recordings[new], recipe.validation_clips)
     return Dataset(
         classes,
         competition.taxonomy["class_name"][classes].isin([*STEADY_TAXA, "Unknown"]).to_numpy(),
@@ -195,13 +195,13 @@ def _window_chances(windows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
 def _window_pool(windows: pd.DataFrame, targets: np.ndarray, recipe: Recipe, chances: np.ndarray) -> Pool:
     """A clip per window, with as many adjoining ones as the excerpt has room for, and their labels united."""
     paths, starts, ends = (windows[name].to_numpy() for name in ("path", "start", "end"))
-    first = last = np.arange(len(windows))
+    last = np.arange(len(windows))
     adjoins = np.r_[(paths[1:] == paths[:-1]) & (starts[1:] == ends[:-1]), False]
     united = targets.astype(np.float32)
     for _ in range(1, math.floor(recipe.excerpt_s / (ends - starts).max())):
         last = last + adjoins[last]
         united = np.maximum(united, targets[last])
-    clips = [Clip(*clip) for clip in zip(paths, starts[first].tolist(), ends[last].tolist())]
+    clips = [Clip(*clip) for clip in zip(paths, starts.tolist(), ends[last].tolist())]
     return Pool(clips, united, chances, np.ones(len(clips)))
 
 

@@ -5,7 +5,9 @@ import gc
 import math
 import os
 import tempfile
+import traceback
 from collections.abc import Callable
+from datetime import timedelta
 from multiprocessing.synchronize import Semaphore
 from typing import NamedTuple, TypeVar
 
@@ -20,6 +22,7 @@ from kitlib.base.parallel import usable_cores
 from kitlib.base.settings import Count, checked
 
 Result = TypeVar("Result")
+_PATIENCE = timedelta(minutes=30)  # while rank 0 validates alone. NCCL would wait ten
 
 
 class World(NamedTuple):
@@ -53,7 +56,7 @@ def run_distributed(work: Callable[[World], Result], processes: int) -> Result:
     if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
         if not distributed.is_initialized():  # it stays up: torchrun's store cannot start a second group
-            distributed.init_process_group(_backend())
+            distributed.init_process_group(_backend(), timeout=_PATIENCE)
             atexit.register(_leave)
         return work(World(rank, count, _device(local_rank)))
     if (processes := checked("processes", processes, Count)) == 1:
@@ -96,9 +99,13 @@ def _follow(index: int, pickled_work: bytes, count: int, address: str, arrivals:
 def _join(work: Callable[[World], Result], rank: int, count: int, address: str) -> Result:
     threads, device = torch.get_num_threads(), _device(rank)
     torch.set_num_threads(max(1, usable_cores() // count))
-    distributed.init_process_group(_backend(), address, rank=rank, world_size=count)
+    distributed.init_process_group(_backend(), address, _PATIENCE, count, rank)
     try:
         return work(World(rank, count, device))
+    except Exception:
+        if rank and device.type == "cuda":  # under NCCL, rank 0 may never wake to report it
+            traceback.print_exc()
+        raise
     finally:
         _leave()
         torch.set_num_threads(threads)

@@ -30,7 +30,7 @@ def difference(stored: dict[str, Any], asked: dict[str, Any]) -> str:
     changes = [f"{key} {theirs.get(key)!r} -> {ours[key]!r}" for key in keys if theirs.get(key) != ours[key]]
     was_sized_by_time = not ours["steps"] or (ours["finish_in_time"] and stored["steps"] < ours["steps"])
     if stored["state"] == "finished" and was_sized_by_time:
-        # A run of format 1 has only its time for steps.
+        # A run of 0.1.0 has only its time for steps.
         before = stored.get("minutes", stored["train_seconds"] / 60 / 0.95 + 0.3) or math.inf
         now = asked["minutes"] or math.inf
         if max(before, now) > _SAME_MINUTES * min(before, now):

@@ -112,7 +112,7 @@ def _claim_folder(job: Job, resume_from: Sequence[StrPath]) -> None:
         job.info.update({key: best.info[key] for key in ("identity", "family")})  # its digests stay
         job.info["member"] = job.info["member"] or best.info.get("member", "")
         if "minutes" not in best.info:
-            del job.info["minutes"]  # it keeps the split of format 1
+            del job.info["minutes"]  # it keeps the split of 0.1.0
         if best.info.get("network") and not job.dataset.inherited <= best.seen:  # as `weights_seen` now declares
             write_document(job.folder / "seen.json", {"recordings": sorted(best.seen | job.dataset.inherited)})
         if job.info["member"] != best.info.get("member", ""):

@@ -2,6 +2,7 @@
 
 import itertools
 import mmap
+import shutil
 import sys
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -44,9 +45,11 @@ class Loader:
     def batches(
         self, first_step: int, readers: int, rank: int = 0, world_size: int = 1, pinned: bool = False
     ) -> Generator[Batch, None, None]:
-        """The batches from `first_step` on. Several `readers` are processes on Linux, and else threads."""
+        """The batches from `first_step` on. Several `readers` are processes if they can be, and else threads."""
         steps = itertools.count(first_step)
-        if readers == 1 or sys.platform != "linux":
+        # Processes hand over sound and noise in shared memory, of which a container may have only 64 MB.
+        in_flight = (2 * readers + 2) * self.recipe.batch_size * self.recipe.excerpt_s * audio.RATE * 8
+        if readers == 1 or sys.platform != "linux" or shutil.disk_usage("/dev/shm").free < in_flight:
             yield from read_ahead(lambda step: self.batch(step, rank, world_size), steps, readers, readers + 1)
             return
         self.reader.keep_now()  # or each process would keep a copy
@@ -64,7 +67,7 @@ class Loader:
         def read(first: int) -> list[tuple]:
             examples, nothing = [], np.zeros(0)
             for clip, target in zip(pool.clips[first : first + size], pool.targets[first:]):
-                if (wave := self.reader.excerpt(clip, length_s, self.reader.start(clip, length_s, 0.5))) is not None:
+                if (wave := self.reader.excerpt_at(clip, length_s, 0.5)) is not None:
                     examples.append((audio.downmix(wave), target, 1.0, nothing, self._no_labels, nothing))
             return examples
 
@@ -126,9 +129,7 @@ class Loader:
         clips = noise.files if source == "files" else noise.no_call
         for _ in range(_ATTEMPTS):
             clip = clips[rng.integers(len(clips))]
-            if (
-                wave := self.reader.excerpt(clip, length_s, self.reader.start(clip, length_s, rng.random()))
-            ) is not None:
+            if (wave := self.reader.excerpt_at(clip, length_s, rng.random())) is not None:
                 return self._downmix(wave, rng), self._no_labels
         raise self._unreadable(clips)
 
@@ -140,7 +141,7 @@ class Loader:
             rng, clips, wave = np.random.default_rng([self.seed, is_real, number]), self.dataset.noise.soundscapes, None
             if is_real:
                 clip = clips[number % len(clips)]
-                wave = self.reader.excerpt(clip, BACKGROUND_S, self.reader.start(clip, BACKGROUND_S, rng.random()))
+                wave = self.reader.excerpt_at(clip, BACKGROUND_S, rng.random())
             made_up = cluttered_noise if number % 4 else coloured_noise
             self._backgrounds[row] = made_up(rng) if wave is None else without_events(audio.downmix(wave), rng)
             self._is_made[row] = True

@@ -1,4 +1,4 @@
-"""Where background noise comes from: `noise_dir`, windows labelled as having no call, and unlabelled soundscapes."""
+"""Where background noise comes from: files, windows with no call, unlabelled soundscapes, and made-up noise."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError
+from kitlib.competition.folds import seeded_sample
 from kitlib.competition.labels import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
@@ -55,7 +56,7 @@ def gather_noise(
     files = noise_clips(noise_dir, recipe.excerpt_s) if noise_dir else []
     files += [Clip(str(path)) for path in competition.backgrounds]
     no_call = no_call_clips(competition.windows.merge(usable[["file", "path"]], on="file"))
-    unlabelled = usable["path"][~usable["labelled"]].sample(frac=1, random_state=0)[: recipe.backgrounds]
+    unlabelled = seeded_sample(usable[~usable["labelled"]], recipe.backgrounds)["path"]
     held_names = held_ids | {name.rpartition("/")[2] for name in held_ids}  # a copy has lost its folder
     return Noise(
         [clip for clip in files if held_names.isdisjoint([source_id(clip.path), recording_id(clip.path)])],

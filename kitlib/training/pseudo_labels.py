@@ -11,7 +11,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Count, Positive, checked
-from kitlib.competition.folds import Fold, unseen_groups
+from kitlib.competition.folds import Fold, seeded_sample, unseen_groups
 from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath, atomic_folder, fingerprint, lock, read_document, write_manifest
 from kitlib.inference.blend import Blend
@@ -141,7 +141,7 @@ def label_soundscapes(
     power, cap = None if power is None else checked("power", power, Positive), checked("cap", cap, Positive)
     unlabelled, window_s = competition.soundscapes[~competition.soundscapes["labelled"]], competition.edition.window_s
     if most_files is not None:
-        unlabelled = unlabelled.sample(frac=1, random_state=0)[: checked("most_files", most_files, Count)].sort_index()
+        unlabelled = seeded_sample(unlabelled, checked("most_files", most_files, Count)).sort_index()
     files = dict(zip(unlabelled["path"], unlabelled["file"]))
     runs = list(dict.fromkeys(run for own in by_fold.values() for run in own.runs))
     durations, values = dict[str, float](), {fold: list[np.ndarray]() for fold in by_fold}

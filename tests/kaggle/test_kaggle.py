@@ -279,6 +279,8 @@ def test_what_cannot_work_on_kaggle_is_refused_here(project, demo):
 def test_a_notebook_that_only_looks_at_a_recipe_gets_no_gpu(project):
     kernel = stage("notebooks/01_eda.ipynb", {}, USER)
     assert staged(kernel)[0]["enable_gpu"] is False and len(kernel.datasets) == 2
+    kernel = stage("notebooks/10_check.ipynb", {}, USER)
+    assert staged(kernel)[0]["enable_gpu"] is True and len(kernel.datasets) == 2
 
 
 def test_each_run_of_a_sweep_names_its_pretrained_weights():
@@ -322,7 +324,7 @@ def test_teachers_and_the_split_travel_from_the_work_folder(project, trained):
         files = [path.relative_to(own.folder) for own in kernel.datasets[2:] for path in own.folder.rglob("*.*")]
         return {str(path) for path in files} - {"kitlib.json", "dataset-metadata.json"}, staged(kernel)[1]
 
-    second = {f"runs/second/{name}" for name in ("run.json", "seen.json", "model.onnx")}
+    second = {f"runs/second/{name}" for name in ("run.json", "seen.json", "model.onnx", "model.safetensors")}
     assert sent(TRAIN, {"teacher": "second"})[0] == second | {"folds.csv"}
     assert sent("notebooks/04_pseudo_label.ipynb", {"teachers": [str(trained / "runs/second")]})[0] == second
     files, parameters = sent(TRAIN, {"teacher": "blend", "run_dirs": ["me/part-1"]})

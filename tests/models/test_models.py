@@ -167,7 +167,7 @@ def test_the_compression_learns_even_from_silence(compression):
 
 def test_the_front_end_stays_in_float32_under_mixed_precision():
     model, seen = kitlib.build_model("demo", 3), []
-    model.frontend.register_forward_hook(lambda module, inputs, output: seen.append(output))
+    model.frontend.band_norm.register_forward_hook(lambda module, inputs, output: seen.append(output))
     with torch.autocast("cpu", torch.float16):
         logits = model(tone(1000).repeat(2, 1))
     assert seen[0].dtype == logits.dtype == torch.float32 and logits.isfinite().all()

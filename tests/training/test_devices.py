@@ -123,11 +123,11 @@ def test_reading_processes_give_the_same_batches_and_share_what_they_find(demo, 
 @pytest.mark.parametrize("name", ["first", "second"])
 def test_pytorch_scores_and_embeds_as_onnx_runtime_does(demo, trained, tmp_path, monkeypatch, device, name):
     run, paths = shutil.copytree(trained / "runs" / name, tmp_path / name), demo.soundscapes["path"][0]
-    monkeypatch.setattr(gpu, "gpu", lambda: "")
+    monkeypatch.setattr(gpu, "current_gpu", lambda: "")
     expected = [kitlib.predict(run, paths), kitlib.embed(run, paths)]
     sizes, call = [], load.BatchedModel.__call__
     monkeypatch.setattr(load.BatchedModel, "__call__", lambda own, mels: sizes.append(len(mels)) or call(own, mels))
-    monkeypatch.setattr(gpu, "gpu", lambda: device)
+    monkeypatch.setattr(gpu, "current_gpu", lambda: device)
     for table, wanted in zip([kitlib.predict(run, paths), kitlib.embed(run, paths)], expected):
         np.testing.assert_allclose(table.iloc[:, 1:], wanted.iloc[:, 1:], atol=2e-3, rtol=2e-3)
     assert max(sizes) >= 10 and sum(sizes) >= 2 * 12
@@ -136,9 +136,9 @@ def test_pytorch_scores_and_embeds_as_onnx_runtime_does(demo, trained, tmp_path,
 @pytest.mark.parametrize("fault", [lambda *_: torch.ones(2) + torch.ones(3), lambda _, mels: [mels[:, None]] * 2])
 def test_a_gpu_that_fails_or_disagrees_is_not_used(demo, trained, monkeypatch, capsys, fault):
     run, path = trained / "runs" / "first", demo.recordings["path"][0]
-    monkeypatch.setattr(gpu, "gpu", lambda: "")
+    monkeypatch.setattr(gpu, "current_gpu", lambda: "")
     expected = kitlib.predict(run, path)
-    monkeypatch.setattr(gpu, "gpu", lambda: "cpu")
+    monkeypatch.setattr(gpu, "current_gpu", lambda: "cpu")
     monkeypatch.setattr(load.BatchedModel, "__call__", fault)
     assert kitlib.predict(run, path).equals(expected) and "is scored on the CPU" in capsys.readouterr().err
 
