@@ -98,6 +98,8 @@ def read_calls(path: Path) -> pd.DataFrame | None:
     """
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         head = file.read(1 << 16)
+    if not head and re.search(r"selection|\.results\.csv", path.name.lower()):  # only Audacity writes no header
+        raise KitError(f"{path} is empty, without even a header. Export it again, or delete it.")
     if _AUDACITY_ROW.match(head + "\n"):
         return _calls(_read_audacity(path), "start", "end")
     for columns in _TIME_COLUMNS:
@@ -133,8 +135,17 @@ def _calls(table: pd.DataFrame, first: str, last: str) -> pd.DataFrame:
     refuse_cells(table, last, end > MAX_HOURS * 3600, f"is after the limit of {MAX_HOURS} hours")
     cells = table[[name for name in table if _LABEL_COLUMNS.fullmatch(name)]].to_numpy()
     names = pd.Series([tuple(filter(None, row)) for row in cells], table.index, object)
-    file = next((table[name] for name in _FILE_COLUMNS if name in table), "")
-    return pd.DataFrame({"start": start, "end": end, "names": names, "file": file})
+    return pd.DataFrame({"start": start, "end": end, "names": names, "file": _files(table)})
+
+
+def _files(table: pd.DataFrame) -> pd.Series | str:
+    """The file that each row names. One that was added by hand may name none."""
+    column = next((name for name in _FILE_COLUMNS if name in table), None)
+    named = set(table[column]) - {""} if column else set()
+    if not column or len(named) < 2:
+        return max(named, default="")
+    refuse_cells(table, column, table[column] == "", "is empty, and the table is about several files")
+    return table[column]
 
 
 def free_stretches(calls: Iterable[tuple[float, float]], duration_s: float) -> list[tuple[float, float]]:

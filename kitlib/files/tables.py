@@ -48,9 +48,8 @@ def read_table(
             for row in reader:
                 cells, line = [cell.strip().strip(bare) for cell in row], skipped + reader.line_num
                 if any(cells[len(typed) :]):
-                    raise KitError(
-                        f"{path}, line {line}: more cells than the header has. Quote cells with {separator!r}."
-                    )
+                    remedy = "Take the tab out of its cell" if bare else f"Quote cells with {separator!r}"
+                    raise KitError(f"{path}, line {line}: more cells than the header has. {remedy}.")
                 if any(cells) and cells != typed:
                     rows[line] = cells[: len(typed)] + [""] * (len(typed) - len(cells))
                 if len(rows) > MAX_ROWS:
@@ -119,10 +118,11 @@ def seconds(table: pd.DataFrame, column: str) -> pd.Series:
     mark = "." if table.attrs["separator"] == ";" else ","
     grouped = text.str.fullmatch(rf"[1-9]\d{{0,2}}[{mark}]\d{{3}}").astype(bool)
     if not text[~grouped].str.fullmatch(rf"\d+[{mark}]\d+").any():
-        refuse_cells(table, column, grouped, f"could have {mark!r} for decimals or for thousands. Write it without")
+        remedy = "End decimals with a further 0, and write thousands without it"
+        refuse_cells(table, column, grouped, f"could have {mark!r} for decimals or for thousands. {remedy}")
     clock = text.str.extract(r"^(\d+):([0-5]?\d):([0-5]?\d(?:[.,]\d+)?)$").fillna("")
     values = _floats(text).fillna(_floats(clock[0]) * 3600 + _floats(clock[1]) * 60 + _floats(clock[2]))
-    refuse_cells(table, column, ~(values >= 0), "is not a time in seconds or h:mm:ss")
+    refuse_cells(table, column, ~(values >= 0), "is not a time in h:mm:ss, or in seconds without thousands separators")
     return values
 
 

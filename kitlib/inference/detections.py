@@ -26,10 +26,13 @@ def by_class(
     """A threshold for each of `classes`, from those that are given by code or common name."""
     lowest = dict.fromkeys(classes, checked("threshold", others, Share))
     codes = {name: code for code, name in names.items() if code in lowest} | {code: code for code in lowest}
-    spelling = {folded(name): name for name in codes}
+    spelling, given = {folded(name): name for name in codes}, set()
     for name, value in thresholds.items():
         name = name if name in codes else spelling.get(folded(str(name)), name)
         check_choice("class", name, codes)
+        if codes[name] in given:
+            raise KitError(f"The class {name!r} has two thresholds, under two names or spellings.")
+        given.add(codes[name])
         lowest[codes[name]] = checked(f"The threshold of {name}", value, Share)
     return np.array(list(lowest.values()))
 

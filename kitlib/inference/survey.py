@@ -56,5 +56,6 @@ def read_thresholds(path: StrPath) -> dict[str, float]:
     table = read_table(path, ["class", "threshold"])
     values = numbers(table, "threshold")
     refuse_cells(table, "threshold", ~values.between(0, 1), "is not from 0 to 1")
+    refuse_cells(table, "class", table["class"] == "", "is empty")
     refuse_cells(table, "class", table["class"].duplicated(), "has a threshold already")
     return dict(zip(table["class"], values))

@@ -95,3 +95,16 @@ def test_recordings_of_one_name_keep_their_own_tables(tmp_path):
 def test_calls_that_cannot_be_read_are_never_passed_over(tmp_path, content, message):
     with pytest.raises(KitError, match=f"a.txt.*{message}"):
         spans(tmp_path, {"a.wav": "", "a.txt": content})
+
+
+def test_a_row_without_a_file_belongs_to_the_tables_only_one(tmp_path):
+    rows = "Start (s),End (s),File\n0,3,/old/name.wav\n15,18,\n"
+    assert spans(tmp_path, {"a.wav": "", "a.BirdNET.results.csv": rows}) == {"a.wav": [(0, 3), (15, 18)]}
+    with pytest.raises(KitError, match="line 3: file '' is empty, and the table is about several files"):
+        spans(tmp_path, {"a.BirdNET.results.csv": rows + "1,2,b.wav\n"})
+
+
+def test_a_failed_export_is_not_taken_for_no_calls(tmp_path):
+    assert spans(tmp_path, {"a.wav": "", "a.txt": ""}) == {"a.wav": []}
+    with pytest.raises(KitError, match="selections.txt is empty"):
+        spans(tmp_path, {"a.Table.1.selections.txt": ""})

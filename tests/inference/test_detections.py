@@ -7,7 +7,7 @@ import soundfile
 
 import kitlib
 from kitlib import KitError, export_detections
-from kitlib.inference.detections import find_detections
+from kitlib.inference.detections import by_class, find_detections
 
 
 @pytest.fixture
@@ -116,3 +116,8 @@ def test_from_audio_to_labels(trained, demo, tmp_path):
     raven = read_raven(written["raven"][0])
     assert set(zip(raven["Begin Time (s)"], raven["End Time (s)"])) == {("0.0", "5.0"), ("5.0", "7.25")}
     assert len(raven) == 2 * len(demo.classes) and raven["Common Name"][0] == "Synthetic Frog"
+
+
+def test_one_class_cannot_have_two_thresholds():
+    with pytest.raises(KitError, match="'Blackbird' has two thresholds"):
+        by_class({"blabir": 0.9, "blackbird": 0.2}, ["blabir"], {"blabir": "Blackbird"}, 0.5)
