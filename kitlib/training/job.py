@@ -194,12 +194,13 @@ def _starting_model(job: Job) -> Model:
 
 
 def _check_clip(loader: Loader, geometry: Geometry) -> np.ndarray:
-    """A few seconds of a training recording."""
+    """A few seconds of a training recording, and faint noise: in a codec's empty bands, two FFTs round differently."""
     recipe = loader.recipe
     shortest = recipe.n_fft + (geometry.shortest_input - 1) * recipe.hop
     if min(recipe.excerpt_s, recipe.context_s) * audio.RATE < shortest + recipe.hop:
         raise KitError(f"This predictor needs excerpt_s and context_s above {shortest / audio.RATE:.2f}.")
-    return audio.loop(loader.batch(0).waves[0].numpy(), shortest + 3 * audio.RATE)
+    clip = audio.loop(loader.batch(0).waves[0].numpy(), shortest + 3 * audio.RATE)
+    return clip + audio.trial_noise(len(clip)) * clip.std()
 
 
 def _store(job: Job, state: TrainingState, unreadable: dict[str, str], write: Callable[[Path], NetworkSpec]) -> None:

@@ -11,9 +11,11 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
+import soundfile
 import torch
 from torch import nn
 
@@ -299,3 +301,18 @@ def test_a_process_that_dies_at_its_start_is_an_error_and_no_hang(tmp_path):
     )
     script = subprocess.run([sys.executable, "unguarded.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert script.returncode and "KitError: A training process died at its start" in script.stderr
+
+
+def test_rounding_in_empty_bands_does_not_fail_the_export(demo, tmp_path):
+    """A loud, pure tone leaves the other bands to each FFT's rounding, which a sensitive network then shows."""
+    path = str(tmp_path / "tone.wav")
+    soundfile.write(path, 0.9 * np.sin(np.arange(6 * audio.RATE) * 0.2013), audio.RATE, "FLOAT")
+
+    def sensitive(bands, outputs):
+        layer = nn.Conv2d(1, outputs, (bands, 5), (1, 2))
+        nn.init.normal_(layer.weight, std=0.5)
+        return layer
+
+    tones = dataclasses.replace(demo, recordings=demo.recordings.assign(path=path))
+    recipe = RECIPE.replace(steps=1, soundscape_share=0, n_fft=4096)
+    assert kitlib.train(tones, recipe, tmp_path / "run", fold="all", predictor=sensitive).info["state"] == "finished"
