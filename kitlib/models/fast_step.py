@@ -1,13 +1,8 @@
 """A faster training step on a CPU."""
 
-import ctypes
-import platform
-
 from timm.models._efficientnet_blocks import SqueezeExcite
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _ChannelsLastSqueezeExcite(SqueezeExcite):
@@ -32,7 +27,3 @@ def speed_up(model: nn.Module) -> None:
             module.__class__ = _ChannelsLastSqueezeExcite
         elif isinstance(module, nn.SiLU):
             module.inplace = False  # in place, autograd first copies the input
-    if platform.libc_ver()[0] == "glibc":
-        # Keep freed activations for the next step, and spare the kernel clearing their pages again.
-        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)

@@ -1,7 +1,9 @@
 """Drawing examples. A batch depends on the seed and the step alone, so resuming needs no stored random state."""
 
+import ctypes
 import itertools
 import mmap
+import platform
 import shutil
 import sys
 from collections.abc import Generator, Iterator
@@ -23,11 +25,13 @@ from kitlib.training.noise import NOISE_SOURCES
 # A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
 _ATTEMPTS, _SYNTHETIC_BACKGROUNDS = 200, 200
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Loader:
     def __init__(self, dataset: Dataset, recipe: Recipe, seed: int, reader: ClipReader) -> None:
         self.dataset, self.recipe, self.seed, self.reader = dataset, recipe, seed, reader
+        _keep_freed_memory()
         self._pool_edges = np.cumsum(dataset.shares)
         self._clip_edges = [np.cumsum(pool.chances) for pool in dataset.pools]
         self._noise_edges = np.cumsum(dataset.noise.shares(recipe))
@@ -168,6 +172,13 @@ class _Steps:
             return self.loader.batch(step, self.rank, self.world_size), self.loader.reader.unreadable
         except KitError as error:
             return error, {}
+
+
+def _keep_freed_memory() -> None:
+    """For the next batch and its activations. Clearing their pages again costs a quarter of the reading time."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(setting, 1 << 30)
 
 
 def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:

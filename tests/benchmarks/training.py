@@ -51,6 +51,7 @@ def feeding(scratch, demo):
     one, several = count / seconds["kit"], 5 * count / seconds["processes"]
     print(f"An example costs {seconds['kit'] / seconds['plain']:.2f} plain reads (target about 1): {one:.0f} a second")
     print(f"{usable_cores()} reading processes, with their start: {several:.0f} a second, ratio {several / one:.2f}")
+    print(f"Plain reads on one core: {count / seconds['plain']:.0f} a second")
 
 
 def step(scratch, demo):
