@@ -15,6 +15,8 @@ Stream = Any  # PyAV's AudioStream, whose annotations leave its container and ti
 _RUN_UP_S = 0.5  # after a seek, lossy codecs need the bits that earlier packets hold for later ones
 _JITTER_S, _LONGEST_GAP_S = 0.05, 1
 _MOST_STRAYS = 10  # packets at another rate: damage can look like a few
+# PyAV 19, which needs Python 3.12, always takes tags that are not UTF-8, and has no such option.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 
 class Source(NamedTuple):
@@ -53,8 +55,8 @@ def _open(source: Source, seek_s: float = 0) -> Iterator[Stream]:
         "ignore_length": str(int(source.ignore_length)),
     }
     try:
-        with av.open(str(source.path), "r", source.container, options, metadata_errors="ignore") as container:
-            streams = [stream for stream in container.streams.audio if stream.codec_context and stream.channels]
+        with av.open(str(source.path), "r", source.container, options, **_ANY_TAGS) as container:
+            streams = [one for one in container.streams.audio if one.codec_context and one.codec_context.channels]
             if not streams:
                 raise AudioError(source.path, "not readable as audio (no sound was found in it)")
             if seek_s <= 0 or _seek(streams[0], seek_s):
@@ -70,7 +72,8 @@ def _open(source: Source, seek_s: float = 0) -> Iterator[Stream]:
 def _measure(source: Source, size: int, changed: int) -> tuple[int, int, int]:
     """(rate, channels, frames) of a file of `size` bytes, from its last packets. `changed` keeps the cache fresh."""
     with _open(source) as stream:
-        rate, channels, bits_per_s = stream.rate, stream.channels, stream.bit_rate or 1
+        codec = stream.codec_context
+        rate, channels, bits_per_s = codec.rate, codec.channels, codec.bit_rate or 1
     # A seek past the end lands on the last packets, but in plain samples on none: there the size tells where they are.
     for seek_s in (1e6, 8 * (size - 2**20) / bits_per_s, 0):
         with _open(source, min(seek_s, 1e6)) as stream:

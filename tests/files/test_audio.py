@@ -20,6 +20,7 @@ from kitlib.base.errors import AudioError
 from kitlib.competition.demo import call
 from kitlib.files import audio
 from kitlib.files.audio import RATE
+from kitlib.files.ffmpeg import FFmpeg, Source
 
 
 def noise(seconds, rate=RATE, channels=1):
@@ -207,6 +208,12 @@ def test_an_mp3_goes_on_after_a_gap(save, filling):
 @pytest.mark.parametrize("tail", [b"guan\x10\0\0\0" + b"GUANO|Version: 1", b"TAG" + b"x" * 125])
 def test_metadata_after_a_wav_is_not_audio(save, tail):
     assert len(audio.load(save(encode(noise(1)) + tail))) == RATE
+
+
+def test_a_tag_need_not_be_utf_8(save):
+    title = b"LIST\x12\0\0\0INFOINAM\6\0\0\0M\xe9sa\xff\0"
+    path = save(encode(noise(1)) + title)
+    assert FFmpeg(Source(path, None, False)).frames == RATE
 
 
 @pytest.mark.parametrize("stated", [0, 100, 2 * RATE - 1, 100 * RATE, 2**32 - 1])
