@@ -36,6 +36,7 @@ test: install
 bench: install
 	.venv/bin/python tests/benchmarks/inference.py $(if $(SOUNDSCAPES),"$(SOUNDSCAPES)")
 	.venv/bin/python tests/benchmarks/training.py
+	.venv/bin/python tests/benchmarks/gpu.py
 	.venv/bin/python tests/benchmarks/growth.py
 	.venv/bin/python tests/benchmarks/presence.py
 

@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import kitlib
 from kitlib.competition.demo import make_demo
@@ -16,6 +17,17 @@ def real_data():
     if not os.environ.get("KITLIB_TEST_DATA"):
         pytest.skip("KITLIB_TEST_DATA is not set")
     return Path(os.environ["KITLIB_TEST_DATA"]).absolute()
+
+
+@pytest.fixture(scope="module")
+def without_gpu():
+    """For tests that need equal bits from two processes, or that watch Python calls which a GPU replays."""
+    torch.cuda.is_available()  # CUDA reads its variable once, and later modules want their GPU
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        yield
 
 
 @pytest.fixture(scope="session")

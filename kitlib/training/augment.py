@@ -9,6 +9,7 @@ from kitlib.recipes import Recipe
 
 LEVEL = 0.05  # the RMS that `equal_levels` gives
 _SILENCE = 1e-6
+_OF_AN_EXAMPLE = ("waves", "targets", "weights", "embeddings")
 
 
 class Batch(NamedTuple):
@@ -25,6 +26,9 @@ class Batch(NamedTuple):
 
 def augment(batch: Batch, recipe: Recipe) -> Batch:
     """Level, mix up and add noise, as the recipe says."""
+    if recipe.echo > 1:  # each time, an example meets another partner and other noise
+        order = torch.rand(len(batch.waves), device=batch.waves.device).argsort()
+        batch = batch._replace(**{name: getattr(batch, name)[order] for name in _OF_AN_EXAMPLE})
     waves, targets, noise, embeddings = batch.waves, batch.targets, batch.noise, batch.embeddings
     if recipe.equal_levels:
         waves, noise = equal_level(waves), equal_level(noise)

@@ -89,7 +89,7 @@ def _try_device(competition: Competition, recipe: Recipe, seconds: float, folder
 
 def _pace(dataset: Dataset, recipe: Recipe, seconds: float, checkpoint: Path, world: World) -> tuple[float, float]:
     """Examples a second and the share spent waiting, once the device is tuned and the readers have no head start."""
-    loader = Loader(dataset, recipe, 0, ClipReader([]))  # which keeps no file in memory
+    loader = Loader(dataset, recipe, 0, ClipReader([]))  # which keeps no recording in memory
     for clip in dataset.pools[0].clips * recipe.salient:
         loader.reader.salience(clip.path)
     trainer = Trainer(build_model(recipe, len(dataset.classes)), loader, LOSSES[recipe.loss], None, checkpoint, world)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import time
@@ -39,13 +40,17 @@ class ClipReader:
         self.unreadable: dict[str, str] = {}
         self._durations: dict[str, float] = {}
         self._kept: dict[str, np.ndarray] = {}
+        self._small: set[str] = set()
         paths, deadline = list(dict.fromkeys(paths)), time.monotonic() + scan_s
-        small = len(paths) <= KEEP_FILES
-        for path in paths:
-            if not small and time.monotonic() > deadline:
-                break
+        self.keep(paths)
+        for path in itertools.takewhile(lambda _: time.monotonic() <= deadline, paths):
             self.duration(path)
-        self._small = set(paths if small and sum(self._durations.values()) <= KEEP_HOURS * 3600 else ())
+
+    def keep(self, paths: Iterable[str]) -> None:
+        """Hold these files in memory once they are decoded, if all that is held stays within the limits."""
+        together = self._small.union(paths)
+        if len(together) <= KEEP_FILES and sum(map(self.duration, sorted(together))) <= KEEP_HOURS * 3600:
+            self._small = together
 
     def duration(self, path: str) -> float:
         """Seconds; 0 for an unreadable file."""
@@ -57,7 +62,7 @@ class ClipReader:
         return self._durations[path]
 
     def keep_now(self) -> None:
-        """Decode a small data set now, and not as it is drawn."""
+        """Decode the files that are held now, and not as they are drawn."""
         for path in self._small:
             with contextlib.suppress(AudioError):  # `excerpt` reports it
                 self._whole(path)

@@ -1,6 +1,9 @@
 """Drawing examples. A batch depends on the seed and the step alone, so resuming needs no stored random state."""
 
+import collections
+import contextlib
 import ctypes
+import gc
 import itertools
 import mmap
 import platform
@@ -25,12 +28,14 @@ from kitlib.training.noise import NOISE_SOURCES
 # A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
 _ATTEMPTS, _SYNTHETIC_BACKGROUNDS = 200, 200
+_ECHO_GAP = 4  # batches that are read between two uses of one
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Loader:
     def __init__(self, dataset: Dataset, recipe: Recipe, seed: int, reader: ClipReader) -> None:
         self.dataset, self.recipe, self.seed, self.reader = dataset, recipe, seed, reader
+        reader.keep(clip.path for clip in dataset.noise.files + dataset.noise.no_call)
         _keep_freed_memory()
         self._pool_edges = np.cumsum(dataset.shares)
         self._clip_edges = [np.cumsum(pool.chances) for pool in dataset.pools]
@@ -42,23 +47,40 @@ class Loader:
         self._is_made = np.ndarray(shape[0], bool, mmap.mmap(-1, shape[0]))
 
     def batch(self, step: int, rank: int = 0, world_size: int = 1) -> Batch:
-        """One process's part of the batch of a step."""
-        numbers = range(rank, self.recipe.batch_size, world_size)
-        return _collate([self._example(np.random.default_rng([self.seed, step, number])) for number in numbers])
+        """One process's part of the batch of a step. Each batch that is read serves `echo` steps, some way apart."""
+        number, turn = divmod(step, self.recipe.echo)
+        return self._read(number + turn * _ECHO_GAP, rank, world_size)
 
     def batches(
         self, first_step: int, readers: int, rank: int = 0, world_size: int = 1, pinned: bool = False
     ) -> Generator[Batch, None, None]:
         """The batches from `first_step` on. Several `readers` are processes if they can be, and else threads."""
-        steps = itertools.count(first_step)
+        (first, first_turn), echo = divmod(first_step, self.recipe.echo), self.recipe.echo
+        recent = collections.deque[Batch](maxlen=(echo - 1) * _ECHO_GAP + 1)
+        with contextlib.closing(self._read_from(first, readers, rank, world_size, pinned)) as fresh:
+            for batch in fresh:
+                recent.append(batch)
+                if len(recent) == recent.maxlen:
+                    yield from (recent[turn * _ECHO_GAP] for turn in range(first_turn, echo))
+                    first_turn = 0
+
+    def _read(self, number: int, rank: int, world_size: int) -> Batch:
+        places = range(rank, self.recipe.batch_size, world_size)
+        return _collate([self._example(np.random.default_rng([self.seed, number, place])) for place in places])
+
+    def _read_from(
+        self, first: int, readers: int, rank: int, world_size: int, pinned: bool
+    ) -> Generator[Batch, None, None]:
+        numbers = itertools.count(first)
         # Processes hand over sound and noise in shared memory, of which a container may have only 64 MB.
         in_flight = (2 * readers + 2) * self.recipe.batch_size * self.recipe.excerpt_s * audio.RATE * 8
         if readers == 1 or sys.platform != "linux" or shutil.disk_usage("/dev/shm").free < in_flight:
-            yield from read_ahead(lambda step: self.batch(step, rank, world_size), steps, readers, readers + 1)
+            yield from read_ahead(lambda number: self._read(number, rank, world_size), numbers, readers, readers + 1)
             return
         self.reader.keep_now()  # or each process would keep a copy
+        gc.collect()  # a forked process that frees something of the GPU's is aborted
         options = {"num_workers": readers, "pin_memory": pinned, "multiprocessing_context": "fork"}
-        for batch, unreadable in DataLoader(_Steps(self, rank, world_size), None, sampler=steps, **options):  # type: ignore[arg-type]
+        for batch, unreadable in DataLoader(_Reads(self, rank, world_size), None, sampler=numbers, **options):  # type: ignore[arg-type]
             self.reader.unreadable.update(unreadable)
             if isinstance(batch, KitError):
                 raise batch
@@ -159,17 +181,17 @@ class Loader:
 
 
 @dataclass
-class _Steps:
+class _Reads:
     """A `Loader` as a reading process sees it."""
 
     loader: Loader
     rank: int
     world_size: int
 
-    def __getitem__(self, step: int) -> tuple[Batch | KitError, dict[str, str]]:
+    def __getitem__(self, number: int) -> tuple[Batch | KitError, dict[str, str]]:
         """A batch, and the files that have failed. An error is returned, since PyTorch would reword it."""
         try:
-            return self.loader.batch(step, self.rank, self.world_size), self.loader.reader.unreadable
+            return self.loader._read(number, self.rank, self.world_size), self.loader.reader.unreadable
         except KitError as error:
             return error, {}
 

@@ -4,25 +4,28 @@ import contextlib
 import copy
 import math
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from timm.utils import ModelEmaV3
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from kitlib.base.errors import KitError, listing
 from kitlib.base.parallel import usable_cores
+from kitlib.models.backbones import Predictor
 from kitlib.models.fast_step import speed_up
 from kitlib.models.model import Model
 from kitlib.training.augment import Batch, augment
+from kitlib.training.average import WeightAverage
 from kitlib.training.checkpoint import TrainingState, restore_checkpoint, save_checkpoint
 from kitlib.training.clock import Clock
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown
+from kitlib.training.replay import Replayed
 from kitlib.training.student import Student
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
@@ -64,9 +67,7 @@ class Trainer:
         self.precision, teacher = half_precision(model, world.device), loader.dataset.teacher
         self.model = model
         self.learner = (Student(model, len(teacher.mean_direction)) if teacher else model).to(world.device).train()
-        if self.on_gpu:
-            torch.backends.cudnn.benchmark = True  # every batch has the same shape
-        else:
+        if not self.on_gpu:
             speed_up(model)
         self.check_wiring()
         recipe = self.recipe
@@ -77,14 +78,23 @@ class Trainer:
             for decays in (True, False)
             if (params := [p for n, p in learnt if n.startswith(_PRETRAINED) == pretrained and (p.ndim > 1) == decays])
         ]
+        self.learnt = [parameter for _, parameter in learnt]
         self.optimizer = torch.optim.Adam(groups, decoupled_weight_decay=recipe.optimizer == "adamw", fused=True)
         self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
-        # The average takes in the norms' statistics too, so they need no second pass.
-        self.average = ModelEmaV3(model) if recipe.average_weights else None
+        self.average = WeightAverage(model, recipe.average_weights) if recipe.average_weights else None
         self.models = nn.ModuleList([self.learner, *filter(None, [self.average])])
         self.stored = (self.models, self.optimizer, self.scaler)
         self.state = restore_checkpoint(checkpoint, *self.stored) if checkpoint.exists() else TrainingState()
-        self.synced = nn.parallel.DistributedDataParallel(self.learner) if world.size > 1 else self.learner
+        # A user's own predictor may take another way through its code at each step.
+        fastest = self._recorded() if self.on_gpu and isinstance(model.predictor, Predictor) else self.learner
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # those of a 1x1 kernel, which mean the same
+        self.synced = nn.parallel.DistributedDataParallel(fastest) if world.size > 1 else fastest
+
+    def _recorded(self) -> nn.Module:
+        """cuDNN is tuned for this shape alone, since each takes it up to half a minute."""
+        batch = self.loader.batch(0, self.world.rank, self.world.size).to(self.world.device)
+        with self._autocast(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+            return Replayed(self.learner, (batch.waves, batch.embeddings)[: 1 + bool(self.loader.dataset.teacher)])
 
     @property
     def result(self) -> Model:
@@ -92,7 +102,7 @@ class Trainer:
         return self.average.module if self.average else self.model
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.world.device.type, self.precision, enabled=self.precision is not None)
+        return torch.autocast(self.world.device.type, self.precision, self.precision is not None, cache_enabled=False)
 
     def batch_loss(self, learner: nn.Module, batch: Batch) -> Tensor:
         batch = augment(batch.to(self.world.device), self.recipe)
@@ -118,16 +128,13 @@ class Trainer:
         self.scaler.scale(loss).backward()
         if recipe.clip_gradients:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.learner.parameters(), recipe.clip_gradients)
+            nn.utils.clip_grad_norm_(self.learnt, recipe.clip_gradients)
         self.scaler.step(self.optimizer)  # which skips a step that overflowed
         self.scaler.update()
         state.step += 1
         state.done = max(state.done, state.step / recipe.steps) if recipe.steps else state.done
         if self.average:
-            # As in Adam's bias correction: the steps so far are weighed by the decay, and the start counts for nothing.
-            decay = min(recipe.average_weights, 1 - 1e-9)
-            self.average.decay = 1 - (1 - decay) / (1 - decay**state.step)
-            self.average.update(self.model)
+            self.average.update(state.step)
         return loss.detach()
 
     def batches(self) -> Generator[Batch, None, None]:

@@ -76,6 +76,9 @@ if __name__ == "__main__":
     notebook("06_review")
     notebook("07_package")
     notebook("inference", bundle_dir=str(work / "bundle"))
+    notebook("02_presence")
+    notebook("08_sweep", variations={"swept": {"seed": 2}}, overrides={"steps": 20})
+    notebook("09_noisy_student", teachers=["cpu0"], rounds=1, most_files=200, overrides={"steps": 20})
     with timed("out_of_fold"):
         kitlib.out_of_fold(data, work)
     small = synthetic_audio(work / "small.ogg", 5 / 60)

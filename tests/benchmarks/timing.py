@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import dataclasses
 import itertools
 import statistics
 import time
@@ -8,8 +9,12 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from kitlib.competition.demo import SPECIES, call
+import kitlib
+from kitlib.competition.demo import SPECIES, call, make_demo
 from kitlib.files.audio import RATE
+from kitlib.training.clips import ClipReader
+from kitlib.training.dataset import build_dataset
+from kitlib.training.loader import Loader
 
 
 def medians(contestants, repeats=3):
@@ -34,3 +39,15 @@ def synthetic_audio(path, minutes, seed=0):
         for second in itertools.islice(itertools.cycle(np.split(minute, 60)), round(60 * minutes)):
             file.write(second)
     return Path(path)
+
+
+def from_disk(folder):
+    """A loader for `gpu` on one-minute Ogg files, after what a run does only once: salience and backgrounds."""
+    demo = kitlib.read_competition(make_demo(folder / "demo"))
+    paths = [str(synthetic_audio(folder / f"{seed}.ogg", 1, seed)) for seed in range(8)]
+    recipe = kitlib.get_recipe("gpu", backgrounds=16, pretrained=False)
+    competition = dataclasses.replace(demo, recordings=demo.recordings.assign(path=paths * 10))
+    loader = Loader(build_dataset(competition, recipe, "all"), recipe, 0, ClipReader([]))
+    for step in range(0, 8 * recipe.echo, recipe.echo):
+        loader.batch(step)
+    return loader

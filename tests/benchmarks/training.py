@@ -1,7 +1,6 @@
 """What an example costs against a plain read, how that scales, and the `cpu` recipe's step against a plain loop."""
 
 import contextlib
-import dataclasses
 import itertools
 import tempfile
 from pathlib import Path
@@ -9,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
-from timing import medians, synthetic_audio
+from timing import from_disk, medians
 
 import kitlib
 from kitlib.base.parallel import usable_cores
-from kitlib.competition.demo import make_demo
 from kitlib.files.audio import RATE
 from kitlib.training.clips import ClipReader
 from kitlib.training.dataset import build_dataset
@@ -25,15 +23,9 @@ from kitlib.training.losses import softmax
 STEPS = 8
 
 
-def feeding(scratch, demo):
-    """Batches of `gpu` from one-minute Ogg files on disk, after what a run does only once: salience and backgrounds."""
-    paths = [str(synthetic_audio(scratch / f"{seed}.ogg", 1, seed)) for seed in range(8)]
-    recipe = kitlib.get_recipe("gpu", backgrounds=16)
-    competition = dataclasses.replace(demo, recordings=demo.recordings.assign(path=paths * 10))
-    loader = Loader(build_dataset(competition, recipe, "all"), recipe, 0, ClipReader([]))
-    count, rng = STEPS * recipe.batch_size, np.random.default_rng(0)
-    for step in range(2 * STEPS):
-        loader.batch(step)
+def feeding(scratch):
+    loader, rng = from_disk(scratch), np.random.default_rng(0)
+    paths, count = [clip.path for clip in loader.dataset.pools[0].clips], STEPS * loader.recipe.batch_size
 
     def plain_reads():
         for path, start in zip(rng.choice(paths, count), rng.integers(55 * RATE, size=count)):
@@ -41,15 +33,19 @@ def feeding(scratch, demo):
 
     def in_processes():
         with contextlib.closing(loader.batches(0, usable_cores())) as batches:
-            for _ in itertools.islice(batches, 5 * STEPS):
+            for _ in itertools.islice(batches, 20 * STEPS):
                 pass
 
-    contestants = {"plain": plain_reads, "kit": lambda: [loader.batch(step).weights for step in range(STEPS)]}
+    def alone():
+        for step in range(0, STEPS, loader.recipe.echo):  # the steps between use these again
+            loader.batch(step)
+
     torch.set_num_threads(1)
-    seconds = medians(contestants | {"processes": in_processes})
+    seconds = medians({"plain": plain_reads, "kit": alone, "processes": in_processes})
     torch.set_num_threads(usable_cores())
-    one, several = count / seconds["kit"], 5 * count / seconds["processes"]
+    one, several = count / seconds["kit"], 20 * count / seconds["processes"]
     print(f"An example costs {seconds['kit'] / seconds['plain']:.2f} plain reads (target about 1): {one:.0f} a second")
+    print(f"Without its echo it would cost {loader.recipe.echo * seconds['kit'] / seconds['plain']:.2f}")
     print(f"{usable_cores()} reading processes, with their start: {several:.0f} a second, ratio {several / one:.2f}")
     print(f"Plain reads on one core: {count / seconds['plain']:.0f} a second")
 
@@ -79,6 +75,5 @@ def step(scratch, demo):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        synthetic = kitlib.read_competition(make_demo(Path(folder, "demo")))
-        feeding(Path(folder), synthetic)
-        step(Path(folder), synthetic)
+        feeding(Path(folder))
+        step(Path(folder), kitlib.read_competition(Path(folder, "demo")))

@@ -22,6 +22,8 @@ from kitlib.training.dataset import build_dataset
 from kitlib.training.losses import ignoring_unknown, softmax
 from kitlib.training.student import Student
 
+pytestmark = pytest.mark.usefixtures("without_gpu")
+
 
 @pytest.fixture(scope="module")
 def named(demo):

@@ -21,6 +21,7 @@ from kitlib.training.clips import ClipReader
 from kitlib.training.dataset import build_dataset
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
+from kitlib.training.replay import Replayed
 from kitlib.training.teacher import TeacherOutputs
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
@@ -104,12 +105,75 @@ def test_fp16_skips_a_step_that_overflows_and_goes_on(demo, tmp_path, monkeypatc
     assert all(values.isfinite().all() for values in kitlib.load_model(run.folder).state_dict().values())
 
 
+@needs_gpu
+@pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
+def test_a_replayed_step_learns_what_a_plain_one_does(demo, tmp_path, monkeypatch, precision):
+    monkeypatch.setattr(loop, "half_precision", lambda *_: precision)
+    recipe = kitlib.get_recipe("demo", batch_size=4, time_mask=0.2, dropout=0.5, learning_rate=1e-3, schedule="plateau")
+    loader, results = loader_of(demo, recipe), []
+    for is_replayed in (True, False):
+        torch.manual_seed(0)
+        model, gpu = kitlib.build_model(recipe, 8), World(0, 1, torch.device("cuda", 0))
+        trainer = loop.Trainer(model, loader, losses.bce, None, tmp_path / "none", gpu)
+        assert trainer.synced.shape == (4, 160_000)
+        trainer.synced = trainer.synced if is_replayed else trainer.learner
+        results.append(torch.stack([trainer.step(loader.batch(step % 2)) for step in range(12)]))
+        assert model.frontend.band_norm.num_batches_tracked == 12
+    torch.testing.assert_close(*results, rtol=0.01, atol=0)
+    assert results[0][-2] < 0.9 * results[0][0]
+
+
+@needs_gpu
+def test_a_student_learns_and_resumes_on_a_gpu(demo, trained, tmp_path):
+    recipe = kitlib.get_recipe("demo", steps=120, validate_every=20, average_weights=0.9, echo=2)
+    options = {"teacher": trained / "runs/first", "processes": 1}
+    whole = kitlib.train(demo, recipe, tmp_path / "whole", **options)
+    assert kitlib.train(demo, recipe, tmp_path / "parts", max_minutes=1e-6, **options).info["steps"] == 1
+    train_loss = kitlib.train(demo, recipe, tmp_path / "parts", **options).history["train_loss"].to_numpy()
+    np.testing.assert_allclose(train_loss, whole.history["train_loss"], rtol=0.02)
+    assert train_loss[-1] < 0.7 * train_loss[0]
+
+
+@needs_gpu
+def test_a_network_that_waits_for_the_gpu_is_not_replayed():
+    class Asking(nn.Linear):
+        def forward(self, values):
+            return super().forward(values) * (values.sum().item() > 0)
+
+    ones = torch.ones(1, 2, device="cuda")
+    replayed = Replayed(Asking(2, 2).cuda(), (ones,))
+    assert replayed(ones).all() and not replayed(-ones).any()
+
+
+@needs_gpu
+def test_two_processes_stay_equal_while_they_replay(demo, tmp_path):
+    """They share one GPU, which NCCL refuses, so gloo joins them."""
+    torch.multiprocessing.spawn(replay_beside_another, (demo, tmp_path), 2)
+    torch.testing.assert_close(*(torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)), rtol=0, atol=0)
+
+
+def replay_beside_another(rank, demo, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    recipe, world = kitlib.get_recipe("demo", batch_size=4), World(rank, 2, torch.device("cuda", 0))
+    model, loader = kitlib.build_model(recipe, 8), loader_of(demo, recipe)
+    trainer, before = loop.Trainer(model, loader, losses.bce, None, folder / "none", world), model.predictor.classifier
+    before = before.weight.clone()
+    for step in range(4):
+        trainer.step(loader.batch(step, rank, 2))
+    assert trainer.synced.module.shape and not model.predictor.classifier.weight.equal(before)
+    torch.save(dict(model.named_parameters()), folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
 def test_reading_processes_give_the_same_batches_and_share_what_they_find(demo, tmp_path):
     recordings = demo.recordings[:8].assign(path=[str(tmp_path / "gone.ogg"), *demo.recordings["path"][1:8]])
-    competition, recipe = dataclasses.replace(demo, recordings=recordings), kitlib.get_recipe("demo", batch_size=8)
+    competition, recipe = (
+        dataclasses.replace(demo, recordings=recordings),
+        kitlib.get_recipe("demo", batch_size=8, echo=3),
+    )
     forked, alone = loader_of(competition, recipe, tmp_path), loader_of(competition, recipe)
     with contextlib.closing(forked.batches(5, 2, rank=1, world_size=2)) as batches:
-        for step, batch in zip(range(5, 13), batches):
+        for step, batch in zip(range(5, 29), batches):
             torch.testing.assert_close(batch, alone.batch(step, 1, 2), rtol=0, atol=0, equal_nan=True)
     assert forked.reader.unreadable == {str(tmp_path / "gone.ogg"): "no such file"}
     assert (forked._is_made >= alone._is_made).all() and alone._is_made.any()

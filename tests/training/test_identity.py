@@ -156,7 +156,7 @@ def test_the_average_has_the_decay_that_was_asked_from_the_first_step(demo, tmp_
 
     def watched(trainer, batch):
         loss = step(trainer, batch)
-        weights.append(trainer.model.predictor.classifier.bias.detach().clone().numpy())
+        weights.append(trainer.model.predictor.classifier.bias.detach().cpu().clone().numpy())
         return loss
 
     monkeypatch.setattr(loop.Trainer, "step", watched)

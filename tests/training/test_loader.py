@@ -1,6 +1,7 @@
 """What training draws, and what is done to it."""
 
 import dataclasses
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 import kitlib
 from kitlib import KitError
+from kitlib.files import audio
 from kitlib.training import augment, losses
 from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip, ClipReader
@@ -214,3 +216,34 @@ def test_the_plateau_schedule_steps_down_to_a_millionth():
 def test_a_front_end_that_hears_gain_trains_at_the_recordings_level():
     waves = torch.tensor([[0.5, -0.5], [0.01, 0.01]])
     torch.testing.assert_close(augmented(waves, torch.eye(2), recipe="cpu", median="off", mixup=0)[0], waves)
+
+
+def test_an_echoed_batch_comes_back_later_and_its_examples_meet_other_noise(demo):
+    recipe = kitlib.get_recipe("demo", batch_size=8, echo=3, mixup=0, noise_only=0)
+    loader = Loader(build_dataset(demo, recipe, 0), recipe, 0, ClipReader([]))
+    sums = [batch.waves.sum().item() for batch in itertools.islice(loader.batches(0, 1), 60)]
+    assert sums.count(sums[2]) == 3 and all(one != other for one, other in itertools.pairwise(sums))
+
+    each = torch.eye(8)
+    calls, noise = torch.eye(16).chunk(2)
+    torch.manual_seed(0)
+    mixed = augment.augment(augment.Batch(calls, each, torch.arange(8.0), noise, 0 * each, each), recipe)
+    examples, noises = mixed.waves[:, :8].argmax(1), mixed.waves[:, 8:].argmax(1)
+    assert (examples != noises).any() and examples.sort().values.equal(noises)
+    for labels in (mixed.targets.argmax(1), mixed.embeddings.argmax(1), mixed.weights.long()):
+        assert labels.equal(examples)
+
+
+def test_noise_is_decoded_once_although_the_recordings_are_too_many_to_keep(demo, monkeypatch):
+    recipe, read, excerpts = (
+        kitlib.get_recipe("demo", soundscape_share=0, backgrounds=0, site_noise=1),
+        audio.read_excerpt,
+        [],
+    )
+    dataset = build_dataset(demo, recipe, 0)
+    monkeypatch.setattr("kitlib.training.clips.KEEP_FILES", 20)
+    monkeypatch.setattr(
+        audio, "read_excerpt", lambda path, *rest, **how: excerpts.append(path) or read(path, *rest, **how)
+    )
+    batch = Loader(dataset, recipe, 0, ClipReader(clip.path for clip in dataset.training_clips)).batch(0)
+    assert batch.noise.any() and len(excerpts) == 16 and set(excerpts) <= set(demo.recordings["path"])

@@ -28,6 +28,8 @@ from kitlib.training.checkpoint import checkpoint_step
 from kitlib.training.identity import describe_code
 from kitlib.training.loop import Trainer
 
+pytestmark = pytest.mark.usefixtures("without_gpu")
+
 SHORT = {
     "steps": 9,
     "batch_size": 4,
