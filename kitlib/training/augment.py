@@ -9,7 +9,6 @@ from kitlib.recipes import Recipe
 
 LEVEL = 0.05  # the RMS that `equal_levels` gives
 _SILENCE = 1e-6
-_OF_AN_EXAMPLE = ("waves", "targets", "weights", "embeddings")
 
 
 class Batch(NamedTuple):
@@ -26,9 +25,7 @@ class Batch(NamedTuple):
 
 def augment(batch: Batch, recipe: Recipe) -> Batch:
     """Level, mix up and add noise, as the recipe says."""
-    if recipe.echo > 1:  # each time, an example meets another partner and other noise
-        order = torch.rand(len(batch.waves), device=batch.waves.device).argsort()
-        batch = batch._replace(**{name: getattr(batch, name)[order] for name in _OF_AN_EXAMPLE})
+    batch = _shuffled(batch) if recipe.echo > 1 else batch
     waves, targets, noise, embeddings = batch.waves, batch.targets, batch.noise, batch.embeddings
     if recipe.equal_levels:
         waves, noise = equal_level(waves), equal_level(noise)
@@ -43,6 +40,14 @@ def augment(batch: Batch, recipe: Recipe) -> Batch:
         # Other front ends hear the gain, and must learn with the levels that they will meet.
         waves = waves * (_rms(batch.waves) / LEVEL)
     return batch._replace(waves=waves, targets=targets, embeddings=embeddings)
+
+
+def _shuffled(batch: Batch) -> Batch:
+    """Each example gets another partner, and other noise. One that the loader gave no noise stays without."""
+    is_noisy = batch.noise.any(1).float()
+    order = (2 * is_noisy + torch.rand_like(is_noisy)).argsort()[is_noisy.argsort().argsort()]
+    own = ("waves", "targets", "weights", "embeddings")
+    return batch._replace(**{name: getattr(batch, name)[order] for name in own})
 
 
 def _rms(waves: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import json
 import shutil
 import tempfile
@@ -76,6 +77,8 @@ def run_job(job: Job, resume_from: Sequence[StrPath], world: World) -> Run:
                 held.callback(_free_name, job.folder)
         if not world.broadcast(leader and Run.open(job.folder).info["state"] == "finished"):
             (_train_probe if job.recipe.predictor == "probe" else _train_network)(job, world)
+            if world.device.type == "cuda":
+                gc.collect()  # recorded graphs hold their memory in a reference cycle
         return Run(job.folder, world.broadcast(Run.open(job.folder).info if leader else {}))
 
 

@@ -46,6 +46,11 @@ def half_precision(model: nn.Module, device: torch.device) -> torch.dtype | None
     return torch.bfloat16 if is_dense and torch.cpu._is_avx512_bf16_supported() else None
 
 
+def _tuning() -> contextlib.AbstractContextManager:
+    """cuDNN's search for its fastest kernels. It is for training's one shape, since each takes up to half a minute."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True)
+
+
 class Trainer:
     """One process's model and optimiser. Resumes from `checkpoint` if that exists."""
 
@@ -91,10 +96,10 @@ class Trainer:
         self.synced = nn.parallel.DistributedDataParallel(fastest) if world.size > 1 else fastest
 
     def _recorded(self) -> nn.Module:
-        """cuDNN is tuned for this shape alone, since each takes it up to half a minute."""
         batch = self.loader.batch(0, self.world.rank, self.world.size).to(self.world.device)
-        with self._autocast(), torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            return Replayed(self.learner, (batch.waves, batch.embeddings)[: 1 + bool(self.loader.dataset.teacher)])
+        inputs = (batch.waves, batch.embeddings) if self.loader.dataset.teacher else (batch.waves,)
+        with _tuning():
+            return Replayed(self.learner, inputs, self._autocast())
 
     @property
     def result(self) -> Model:
@@ -186,7 +191,8 @@ class Trainer:
             asked = time.monotonic()
             batch = next(batches)
             state.waited += time.monotonic() - asked
-            losses.append(self.step(batch))
+            with _tuning():
+                losses.append(self.step(batch))
         values = self.world.mean(torch.stack(losses))
         finite = values[np.isfinite(values)]
         if len(finite) < len(values):
@@ -212,7 +218,8 @@ class Trainer:
         for batch in self.loader.validation_batches(self.readers):
             batch = batch.to(self.world.device)
             with self._autocast() if self.precision != torch.float16 else contextlib.nullcontext():
-                outputs.append((model(batch.waves), batch.targets))
+                # In parts, since recorded graphs do not give back the memory of training.
+                outputs.append((torch.cat([model(part) for part in batch.waves.chunk(4)]), batch.targets))
         self.model.train()
         return held_out_scores(self.loss, *map(torch.cat, zip(*outputs))) if outputs else (None, None)
 

@@ -7,31 +7,33 @@ import torch
 from torch import Tensor, nn
 
 
-class _Through(nn.Module):
-    """PyTorch replaces the `forward` of what it records, and the model must keep its own."""
+class _InPrecision(nn.Module):
+    """What gets recorded. PyTorch replaces its `forward`, and the model must keep its own."""
 
-    def __init__(self, learner: nn.Module) -> None:
+    def __init__(self, learner: nn.Module, autocast: torch.autocast) -> None:
         super().__init__()
-        self.learner = learner
+        self.learner, self.autocast = learner, autocast
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return self.learner(*inputs)
+        with self.autocast:  # only here: around the recording it would round the gradients of float32 layers too
+            return self.learner(*inputs)
 
 
-class Replayed(_Through):
+class Replayed(nn.Module):
     """A `learner` whose forward and backward passes are recorded once, and replayed for waves of the same shape.
 
-    Record under the autocast of training, with its cache off, and while no other thread uses the GPU.
+    The `autocast` must have its cache off, and no other thread may use the GPU meanwhile.
     """
 
-    def __init__(self, learner: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        super().__init__(learner)
+    def __init__(self, learner: nn.Module, inputs: tuple[Tensor, ...], autocast: torch.autocast) -> None:
+        super().__init__()
+        gc.collect()  # an earlier run's graphs hold memory, and must not be freed during the recording
+        self.learner, recorded = learner, _InPrecision(learner, autocast)
         statistics = [buffer.clone() for buffer in learner.buffers()]
-        self.shape = inputs[0].shape if _never_waits(learner, inputs) else None
+        self.shape = inputs[0].shape if _never_waits(recorded, inputs) else None
         if self.shape:
-            gc.collect()  # an earlier run's graphs hold memory, and must not be freed during the recording
             torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)  # recording has its own stream
-            self.replay = torch.cuda.make_graphed_callables(_Through(learner), inputs).forward  # type: ignore[union-attr]
+            self.replay = torch.cuda.make_graphed_callables(recorded, inputs).forward  # type: ignore[union-attr]
         for buffer, before in zip(learner.buffers(), statistics):  # the norms took in the trial passes
             buffer.copy_(before)
 

@@ -123,6 +123,26 @@ def test_a_replayed_step_learns_what_a_plain_one_does(demo, tmp_path, monkeypatc
     assert results[0][-2] < 0.9 * results[0][0]
 
 
+def test_only_the_forward_pass_is_recorded_in_half_precision_and_the_norms_forget_it(demo, tmp_path, monkeypatch):
+    found = []
+
+    def record(module, inputs):
+        with module.learner.predictor.register_forward_hook(lambda *given: found.append(given[-1].dtype)):
+            module(*inputs)
+        found.append(torch.is_autocast_enabled("cpu"))
+        return module
+
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", record)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
+    monkeypatch.setattr(loop, "half_precision", lambda *_: torch.bfloat16)
+    recipe = kitlib.get_recipe("demo", batch_size=2, excerpt_s=1)
+    model, loader = kitlib.build_model(recipe, 8), loader_of(demo, recipe)
+    trainer = loop.Trainer(model, loader, losses.bce, None, tmp_path / "none", World(0, 1, torch.device("cpu")))
+    trainer.synced = trainer._recorded()
+    assert found == [torch.bfloat16, False] and trainer.step(loader.batch(0)).isfinite()
+    assert model.frontend.band_norm.num_batches_tracked == 1 and not torch.is_autocast_enabled("cpu")
+
+
 @needs_gpu
 def test_a_student_learns_and_resumes_on_a_gpu(demo, trained, tmp_path):
     recipe = kitlib.get_recipe("demo", steps=120, validate_every=20, average_weights=0.9, echo=2)
@@ -141,7 +161,7 @@ def test_a_network_that_waits_for_the_gpu_is_not_replayed():
             return super().forward(values) * (values.sum().item() > 0)
 
     ones = torch.ones(1, 2, device="cuda")
-    replayed = Replayed(Asking(2, 2).cuda(), (ones,))
+    replayed = Replayed(Asking(2, 2).cuda(), (ones,), torch.autocast("cuda", enabled=False))
     assert replayed(ones).all() and not replayed(-ones).any()
 
 
