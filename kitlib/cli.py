@@ -10,7 +10,7 @@ from pathlib import Path
 import kitlib
 from kitlib.base.errors import KitError
 from kitlib.inference.detections import DEFAULT_THRESHOLD
-from kitlib.inference.survey import read_thresholds, survey
+from kitlib.inference.survey import survey
 from kitlib.kaggle.publishing import publish
 from kitlib.kaggle.staging import stage
 from kitlib.workspace import templates
@@ -61,9 +61,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _predict(given: argparse.Namespace) -> None:
-    thresholds = read_thresholds(given.thresholds) if given.thresholds else {}
     output = given.output.expanduser()
-    print(survey(given.bundle, given.paths, output, given.threshold, thresholds, given.merge, given.overwrite))
+    print(survey(given.bundle, given.paths, output, given.threshold, given.thresholds, given.merge, given.overwrite))
 
 
 def _stage(given: argparse.Namespace) -> None:

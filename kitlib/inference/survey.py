@@ -1,14 +1,18 @@
 """`kitlib predict`: from folders of field recordings to a folder of detections."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
+from kitlib.base.errors import KitError
+from kitlib.base.settings import Share, checked
 from kitlib.competition.labels import recorded_at
 from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells, table_text, write_table
+from kitlib.inference.blend import Blend
 from kitlib.inference.detections import by_class, find_detections, label_files, write_exports
 from kitlib.inference.predict import as_bundle, score_files
 
@@ -18,18 +22,18 @@ def survey(
     paths: Iterable[StrPath],
     folder: Path,
     threshold: float,
-    thresholds: Mapping[str, float],
+    thresholds: StrPath | None,
     merge: bool,
     overwrite: bool,
 ) -> str:
     """Write detections.csv, each file's Raven and Audacity tables, and skipped.csv. Returns a summary.
 
-    `thresholds`, by class or common name, replace `threshold`. Only detections are held in memory, and the scores
+    The table `thresholds` replaces `threshold` for some classes. Only detections are held in memory, and the scores
     are kept in `folder`, so that no file is scored twice.
     """
     bundle, failures = as_bundle(model), dict[str, str]()
     blend, files = bundle.blend, audio.find_audio(paths, audio.could_be_audio)
-    lowest = by_class(thresholds, blend.classes, blend.common_names, threshold)
+    lowest = _lowest(blend, checked("threshold", threshold, Share), thresholds)
     print(f"Scoring {len(files):,} files with {bundle}.", flush=True)
     tables = score_files(bundle, files, folder, failures)
     found = pd.concat([find_detections(table, lowest, merge) for table in tables], ignore_index=True)
@@ -51,11 +55,16 @@ def _for_people(found: pd.DataFrame, names: dict[str, list[str]]) -> pd.DataFram
     return table[["file", "start", "end", "time", "class", *species, "probability"]]
 
 
-def read_thresholds(path: StrPath) -> dict[str, float]:
-    """A table with the columns `class` and `threshold`."""
+def _lowest(blend: Blend, others: float, path: StrPath | None) -> float | np.ndarray:
+    """The threshold of each class, by a table with the columns `class` and `threshold`."""
+    if not path:
+        return others
     table = read_table(path, ["class", "threshold"])
     values = numbers(table, "threshold")
     refuse_cells(table, "threshold", ~values.between(0, 1), "is not from 0 to 1")
     refuse_cells(table, "class", table["class"] == "", "is empty")
     refuse_cells(table, "class", table["class"].duplicated(), "has a threshold already")
-    return dict(zip(table["class"], values))
+    try:
+        return by_class(dict(zip(table["class"], values)), blend.classes, blend.common_names, others)
+    except KitError as error:
+        raise KitError(f"{path}: {error}") from None

@@ -77,7 +77,7 @@ def test_it_goes_on_after_a_kill_and_keeps_edits(trained, card, monkeypatch):
 
 def test_a_wrong_threshold_stops_it_before_any_scoring(trained, card):
     (thresholds := card.parent / "thresholds.csv").write_text("class,threshold\nSynthetic Frogg,0.2\n")
-    with pytest.raises(SystemExit, match="Did you mean 'Synthetic Frog'"):
+    with pytest.raises(SystemExit, match="thresholds.csv: .*Did you mean 'Synthetic Frog'"):
         run(trained / "bundle", card, "--thresholds", thresholds)
     assert not (card.parent / "out").exists()
 
