@@ -55,7 +55,6 @@ class Recipe(Checked):
     excerpt_s: Annotated[float, 1, 600] = 30.0
     secondary_target: Share = 1.0
     balance: Share = 0.0
-    crops: Count = 1
     salient: bool = False
     echo: Count = 1
     presence_guided: bool = False
@@ -167,6 +166,11 @@ class Recipe(Checked):
     def changes(self) -> dict[str, Any]:
         """The settings that are not at their default. They name a recipe, whatever settings are added later."""
         return {name: value for name, value in self.to_json().items() if getattr(self, name) != getattr(Recipe, name)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """A run's recipe. Those of 0.1.0 have `crops`, which only chose their excerpts."""
+        return cls(**{name: value for name, value in stored.items() if name != "crops"})
 
     def to_json(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}

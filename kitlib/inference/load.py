@@ -33,7 +33,7 @@ def load_model(run_dir: StrPath, predictor: MakePredictor | None = None) -> nn.M
         model: nn.Module = nn.Linear(state["weight"].shape[1], len(run.spec.classes))
     else:
         state = safetensors.torch.load_file(run.folder / "model.safetensors")
-        model = build_model(Recipe(**run.info["recipe"]), len(run.spec.classes), False, predictor)
+        model = build_model(Recipe.from_json(run.info["recipe"]), len(run.spec.classes), False, predictor)
     model.load_state_dict(state)
     model.classes = run.spec.classes  # type: ignore[assignment]
     return model.eval()

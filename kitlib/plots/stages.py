@@ -125,7 +125,7 @@ def show_mixes(clips: dict[str, np.ndarray], noise_dir: StrPath | None = None) -
     mixes = {
         titles[0]: waves[0],
         f"mixup with {titles[-1]}": waves[0] + 0.65 * waves[-1],
-        "noise_mix" + ", here with white noise" * (noise is None): waves[0].lerp(background[0], 0.5),
+        "noise at 0 dB" + ", here white" * (noise is None): waves[0].lerp(background[0], 0.5),
     }
     for title, wave in mixes.items():
         figure, axes = canvas(size=(9, 2.2))

@@ -73,7 +73,8 @@ class Loader:
     ) -> Generator[Batch, None, None]:
         numbers = itertools.count(first)
         # Processes hand over sound and noise in shared memory, of which a container may have only 64 MB.
-        in_flight = (2 * readers + 2) * self.recipe.batch_size * self.recipe.excerpt_s * audio.RATE * 8
+        held = 2 * readers + 2 + (0 if pinned else (self.recipe.echo - 1) * _ECHO_GAP)
+        in_flight = held * self.recipe.batch_size * self.recipe.excerpt_s * audio.RATE * 8
         if readers == 1 or sys.platform != "linux" or shutil.disk_usage("/dev/shm").free < in_flight:
             yield from read_ahead(lambda number: self._read(number, rank, world_size), numbers, readers, readers + 1)
             return
@@ -105,10 +106,12 @@ class Loader:
         pool, is_focal = self.dataset.pools[source], source == 0
         for _ in range(_ATTEMPTS):
             row = _draw(self._clip_edges[source], rng)
-            if crop := self._loudest_crop(pool.clips[row], is_focal, rng):
-                (start, wave), target, embedding = crop, pool.targets[row], np.zeros(0)
+            clip, length_s = pool.clips[row], self.recipe.excerpt_s
+            start = self._start(clip, is_focal, rng)
+            if (wave := self.reader.excerpt(clip, length_s, start)) is not None:
+                target, embedding = pool.targets[row], np.zeros(0)
                 if teacher := self.dataset.teacher:
-                    embedding, soft_labels = teacher.about(pool.clips[row].path, start, start + self.recipe.excerpt_s)
+                    embedding, soft_labels = teacher.about(clip.path, start, start + length_s)
                     target = np.fmax(target, soft_labels) if is_focal else target
                 return self._downmix(wave, rng), target, pool.weights[row], *self._noise(is_focal, rng), embedding
         raise self._unreadable(pool.clips)
@@ -117,16 +120,6 @@ class Loader:
         causes = self.reader.unreadable
         own = {clip.path: causes[clip.path] for clip in clips if clip.path in causes}
         return KitError(f"Hardly any of these files can be read: {listing_causes(own)}")
-
-    def _loudest_crop(self, clip: Clip, is_focal: bool, rng: np.random.Generator) -> tuple[float, np.ndarray] | None:
-        """Its start in seconds, and its (samples, channels)."""
-        starts = [self._start(clip, is_focal, rng) for _ in range(self.recipe.crops if is_focal else 1)]
-        crops = [
-            (start, wave)
-            for start in starts
-            if (wave := self.reader.excerpt(clip, self.recipe.excerpt_s, start)) is not None
-        ]
-        return max(crops, key=lambda crop: len(crops) > 1 and np.einsum("ij,ij->", crop[1], crop[1]), default=None)
 
     def _start(self, clip: Clip, is_focal: bool, rng: np.random.Generator) -> float:
         """Uniform, or centred on a stretch that is drawn by its probability of a bird, or by its salience."""

@@ -40,13 +40,21 @@ def test_the_bundle_and_the_blend_predict_what_they_did(stored):
 def test_the_finished_run_is_skipped_and_the_stopped_one_resumes_and_blends(stored):
     competition, work, _ = stored
     finished, stopped = (Run.open(work / "runs" / name) for name in ("finished", "stopped"))
-    assert kitlib.train(competition, Recipe(**finished.info["recipe"]), finished.folder).info == finished.info
-    recipe = Recipe(**stopped.info["recipe"])
+    assert kitlib.train(competition, Recipe.from_json(finished.info["recipe"]), finished.folder).info == finished.info
+    recipe = Recipe.from_json(stopped.info["recipe"])
     resumed = kitlib.train(competition, recipe, stopped.folder, pseudo_labels=work / "pseudo_labels")
     assert (stopped.info["steps"], resumed.info["steps"], resumed.info["state"]) == (1, 4, "finished")
     assert resumed.info["train_seconds"] > stopped.info["train_seconds"] and resumed.seen == stopped.seen
     blend = search(predict_oof(competition, find_runs(work), work), method="removal")
     assert "finished" in [member.name for member in blend.members] and blend.report["score"] > 0.5
+
+
+def test_a_run_with_a_dropped_setting_loads_and_is_logged(stored):
+    competition, work, _ = stored
+    run = Run.open(work / "runs/finished")
+    assert "crops" in run.info["recipe"] and kitlib.load_model(run.folder).classes == run.spec.classes
+    kitlib.log_experiments(work, [run])
+    assert "finished" in (work / "experiments.csv").read_text()
 
 
 def test_the_pseudo_labels_are_whole(stored):

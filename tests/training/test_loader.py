@@ -64,8 +64,7 @@ def test_short_files_are_looped(clock):
     assert wave[::RATE].tolist() == list(range(10)) * 3
 
 
-def test_the_loudest_crop_and_the_guide_steer_excerpts(clock):
-    assert examples_of(clock, crops=3).batch(0).waves[:, 0].mean() == pytest.approx(9 * 3 / 4, abs=0.5)
+def test_the_guide_steers_excerpts(clock):
     centres = examples_of(clock, guide=[(0, 5, 0.0), (5, 10, 1.0)]).batch(0).waves[:, RATE // 2]
     assert 0.85 < (centres >= 5).float().mean() < 1
 
@@ -226,10 +225,12 @@ def test_an_echoed_batch_comes_back_later_and_its_examples_meet_other_noise(demo
 
     each = torch.eye(8)
     calls, noise = torch.eye(16).chunk(2)
+    noise[[2, 5]] = 0
     torch.manual_seed(0)
     mixed = augment.augment(augment.Batch(calls, each, torch.arange(8.0), noise, 0 * each, each), recipe)
-    examples, noises = mixed.waves[:, :8].argmax(1), mixed.waves[:, 8:].argmax(1)
-    assert (examples != noises).any() and examples.sort().values.equal(noises)
+    examples = mixed.waves[:, :8].argmax(1)
+    assert (mixed.waves[:, 8:] > 0).equal(noise[:, 8:] > 0) and set(examples[[2, 5]].tolist()) == {2, 5}
+    assert examples.tolist() != sorted(examples.tolist()) == list(range(8))
     for labels in (mixed.targets.argmax(1), mixed.embeddings.argmax(1), mixed.weights.long()):
         assert labels.equal(examples)
 
