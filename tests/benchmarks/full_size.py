@@ -79,9 +79,11 @@ if __name__ == "__main__":
     notebook("02_presence")
     notebook("08_sweep", variations={"swept": {"seed": 2}}, overrides={"steps": 20})
     notebook("09_noisy_student", teachers=["cpu0"], rounds=1, most_files=200, overrides={"steps": 20})
+    notebook("10_check")
     with timed("out_of_fold"):
         kitlib.out_of_fold(data, work)
     small = synthetic_audio(work / "small.ogg", 5 / 60)
     for function, model in [(kitlib.predict, work / "bundle"), (kitlib.embed, work / "runs/cpu0")]:
         with timed(f"{function.__name__} on {audio.duration(small):g} s"):
             function(model, small)
+    notebook("00_quickstart", max_minutes=3)
