@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,20 +35,24 @@ def feeding(scratch):
 
     def in_processes():
         with contextlib.closing(loader.batches(0, usable_cores())) as batches:
+            next(batches)  # they start, and read what the first echoes need
+            began = time.perf_counter()
             for _ in itertools.islice(batches, 20 * STEPS):
                 pass
+            return time.perf_counter() - began
 
     def alone():
         for step in range(0, STEPS, loader.recipe.echo):  # the steps between use these again
             loader.batch(step)
 
     torch.set_num_threads(1)
-    seconds = medians({"plain": plain_reads, "kit": alone, "processes": in_processes})
+    seconds = medians({"plain": plain_reads, "kit": alone})
+    seconds["processes"] = statistics.median(in_processes() for _ in range(3))
     torch.set_num_threads(usable_cores())
     one, several = count / seconds["kit"], 20 * count / seconds["processes"]
     print(f"An example costs {seconds['kit'] / seconds['plain']:.2f} plain reads (target about 1): {one:.0f} a second")
     print(f"Without its echo it would cost {loader.recipe.echo * seconds['kit'] / seconds['plain']:.2f}")
-    print(f"{usable_cores()} reading processes, with their start: {several:.0f} a second, ratio {several / one:.2f}")
+    print(f"{usable_cores()} reading processes: {several:.0f} a second, ratio {several / one:.2f}")
     print(f"Plain reads on one core: {count / seconds['plain']:.0f} a second")
 
 
