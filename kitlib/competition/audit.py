@@ -57,8 +57,8 @@ def _inspect(path: str, whole: bool) -> tuple[float, bytes, str, str]:
     if not Path(path).exists():
         return np.nan, b"", "missing file", ""
     try:
-        seconds = audio.duration(path)
-        for block in audio.stream(path) if whole else [audio.read_excerpt(path, 0, 1)]:
+        seconds, first = audio.opening(path)
+        for block in audio.stream(path) if whole else [first]:
             digest.update(block.tobytes())
             peak = max(peak, np.abs(block).max(initial=0))
     except AudioError as error:

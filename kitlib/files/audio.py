@@ -136,6 +136,12 @@ def read_excerpt(path: StrPath, start_s: float, length_s: float, mono: bool = Tr
     return downmix(samples) if mono else samples
 
 
+def opening(path: StrPath) -> tuple[float, np.ndarray]:
+    """A file's `duration`, and its first second at its own rate. Opening an Ogg costs as much as that second."""
+    with open_audio(path) as file:
+        return file.frames / file.rate, downmix(_finite(next(file.blocks(0, file.rate))))
+
+
 def is_silent(path: StrPath) -> bool:
     """Whether nothing is above `SILENT_PEAK`, NaN counting as 0. It reads no further than the first sound."""
     with open_audio(path) as file:
