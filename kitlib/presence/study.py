@@ -198,7 +198,8 @@ class Study:
 
         learners = (settings.first_learners, settings.second_learners)[stage]
         points = list(itertools.product(learners, settings.grid_trees, settings.grid_depths))
-        return pd.DataFrame(in_threads(score, points, "Fitting the grid"))
+        largest_first = list(in_threads(score, points[::-1], "Fitting the grid"))  # or one core ends alone
+        return pd.DataFrame(largest_first[::-1])
 
     def scores(self, iterate: str) -> pd.DataFrame:
         """One iterate under each protocol. The first row is the headline."""
