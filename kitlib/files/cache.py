@@ -1,5 +1,6 @@
 """Arrays that took long to compute, in one SQLite file. Each is stored at once, so that killed work goes on."""
 
+import contextlib
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import safetensors.numpy
 
 from kitlib.base.errors import KitError
 from kitlib.files import mounts
-from kitlib.files.storage import FORMAT, StrPath, fingerprint
+from kitlib.files.storage import FORMAT, StrPath, file_digest, file_version, fingerprint
 
 Arrays = dict[str, np.ndarray]
 
@@ -19,7 +20,7 @@ Arrays = dict[str, np.ndarray]
 class Cache:
     """`work_dir/cache/<name>.sqlite`, for any number of threads and processes. Without a folder, nothing is kept.
 
-    A `lasting` one took hours, and is `work_dir/<name>.sqlite`. On Kaggle it is an output, and attached ones count.
+    A `lasting` one is dear, and is `work_dir/<name>.sqlite`. On Kaggle it is an output, and attached ones count.
     """
 
     def __init__(self, work_dir: StrPath | None, name: str, lasting: bool = False) -> None:
@@ -53,11 +54,18 @@ class Cache:
             self._execute("INSERT OR REPLACE INTO arrays VALUES (?, ?)", digests[index], content)
         return [found[index] for index in range(len(keys))]
 
+    def content_key(self, path: StrPath) -> list[int]:
+        """What a lasting cache knows a file by, wherever it is mounted. This cache spares reading the file again."""
+        stored = self.get(file_version(path), lambda: {"digest": np.frombuffer(bytes.fromhex(file_digest(path)), "u1")})
+        return stored["digest"].tolist()
+
     def _find(self, digest: str) -> Any:
         query = "SELECT content FROM arrays WHERE key = ?"
-        return next(
-            filter(None, (self._execute(query, digest, store=store) for store in [None, *self._attached])), None
-        )
+        row = self._execute(query, digest)
+        for store in self._attached:
+            with contextlib.suppress(KitError):  # a damaged input cannot be deleted, so it counts as empty
+                row = row or self._execute(query, digest, store=store)
+        return row
 
     def _execute(self, statement: str, *values: object, store: sqlite3.Connection | None = None) -> Any:
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from kitlib.base.parallel import for_each_file, threads_per_file
 from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
-from kitlib.files.storage import StrPath, file_digest, file_version
+from kitlib.files.storage import StrPath, file_version
 from kitlib.inference.chunks import compute_timelines, file_timelines
 from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.network import NetworkSpec
@@ -49,9 +49,8 @@ def stored_timelines(
         slow = [run for run in wanted[path] if run.spec.is_outside and not excerpt and Path(path).is_file()]
         found = fetch(cache, path, [run for run in wanted[path] if run not in slow], [version, variant], read)
         if slow:
-            digest = cache.get(version, lambda: {"digest": np.frombuffer(bytes.fromhex(file_digest(path)), np.uint8)})
             both = dict.fromkeys([*slow, *(run.embedder for run in slow if run.spec.embedding)])
-            found |= fetch(lasting(), path, list(both), digest["digest"].tolist(), None)
+            found |= fetch(lasting(), path, list(both), cache.content_key(path), None)
         return found
 
     return for_each_file(of_file, wanted, "Scoring")

@@ -2,23 +2,24 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import os
-import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from kitlib.base.errors import AudioError
+from kitlib.base.parallel import in_threads
 from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
-from kitlib.files.storage import StrPath, file_version
+from kitlib.files.storage import StrPath
 from kitlib.spectrogram import Spectrogram
 
 # A small data set is decoded once and kept: five hours of mono are 2.3 GB. Larger ones are read excerpt by excerpt.
 KEEP_FILES, KEEP_HOURS = 2000, 5
+OPENING_S = 10
 _SALIENCE_BANDS = Spectrogram(1024, 1024, 48, 300, 12_000)
 
 
@@ -33,18 +34,17 @@ class Clip(NamedTuple):
 class ClipReader:
     """Reads excerpts as (samples, channels), from any number of threads, and lists the files that fail."""
 
-    def __init__(self, paths: Iterable[str], scan_s: float = math.inf, work_dir: StrPath | None = None) -> None:
-        """Look at the files' headers for up to `scan_s` seconds. The rest are tried when they are first drawn."""
-        self._cache_of = functools.cache(lambda pid: Cache(work_dir, "salience"))  # SQLite does not survive a fork
-        self._salience: dict[str, np.ndarray] = {}
+    def __init__(self, paths: Iterable[str], work_dir: StrPath | None = None) -> None:
+        """`paths` are kept if they are few. Any other file is first opened when it is drawn."""
+        self._caches_of = functools.cache(  # by process, since SQLite does not survive a fork
+            lambda pid: (Cache(work_dir, "digests"), Cache(work_dir, "salience", lasting=True))
+        )
+        self._salience: dict[tuple[str, bool], np.ndarray] = {}
         self.unreadable: dict[str, str] = {}
         self._durations: dict[str, float] = {}
         self._kept: dict[str, np.ndarray] = {}
         self._small: set[str] = set()
-        paths, deadline = list(dict.fromkeys(paths)), time.monotonic() + scan_s
         self.keep(paths)
-        for path in itertools.takewhile(lambda _: time.monotonic() <= deadline, paths):
-            self.duration(path)
 
     def keep(self, paths: Iterable[str]) -> None:
         """Hold these files in memory once they are decoded, if all that is held stays within the limits."""
@@ -63,25 +63,33 @@ class ClipReader:
 
     def keep_now(self) -> None:
         """Decode the files that are held now, and not as they are drawn."""
-        for path in self._small:
+
+        def decode(path: str) -> None:
             with contextlib.suppress(AudioError):  # `excerpt` reports it
                 self._whole(path)
 
-    def salience(self, path: str) -> np.ndarray:
-        """(stretches, 3) of start, end and how far the sound stands out. Found once, and shared between runs."""
+        list(in_threads(decode, self._small, "Decoding"))
+
+    def salience(self, path: str, whole: bool = True) -> np.ndarray:
+        """(stretches, 3) of start, end and how far the sound stands out. Found once, and shared between runs.
+
+        Unless `whole`, a file that is not held in memory is decoded only for its first `OPENING_S`.
+        """
+        whole = bool(whole) or path in self._small or self.duration(path) <= OPENING_S
+        seconds = self.duration(path) if whole else OPENING_S
 
         def find() -> Arrays:
-            blocks = [audio.downmix(self._whole(path))] if path in self._small else audio.stream(path)
+            blocks = audio.stream(path) if whole else [audio.read_excerpt(path, 0, seconds)]
             return {"excess": np.concatenate([_excess(block) for block in blocks])}
 
-        if path not in self._salience:
-            try:
-                excess = self._cache_of(os.getpid()).get(file_version(path), find)["excess"]
-            except AudioError:  # `excerpt` reports it
-                excess = np.zeros(1)
-            edges = np.linspace(0, self.duration(path), len(excess) + 1, dtype=np.float32)
-            self._salience[path] = np.column_stack([edges[:-1], edges[1:], excess])
-        return self._salience[path]
+        if (path, whole) not in self._salience:
+            (digests, stored), excess = self._caches_of(os.getpid()), np.zeros(1)
+            if seconds:
+                with contextlib.suppress(AudioError, OSError):  # `excerpt` reports it
+                    excess = stored.get([Path(path).name, digests.content_key(path), seconds], find)["excess"]
+            edges = np.linspace(0, seconds, len(excess) + 1, dtype=np.float32)
+            self._salience[path, whole] = np.column_stack([edges[:-1], edges[1:], excess])
+        return self._salience[path, whole]
 
     def start(self, clip: Clip, length_s: float, position: float) -> float:
         """The second at which an excerpt starts that lies `position` (0 to 1) of the way through a clip."""

@@ -160,7 +160,7 @@ def _train_network(job: Job, world: World) -> None:
         deadline += time.monotonic() - began
     deadline = min(deadline, time.monotonic() + 60 * workspace.minutes_left())
     paths = [clip.path for clip in dataset.training_clips + dataset.validation.clips]
-    reader = ClipReader(paths, min(60, (deadline - time.monotonic()) / 30), work_of(job.folder))
+    reader = ClipReader(paths, work_of(job.folder))
     loader, model = Loader(dataset, recipe, job.info["seed"], reader), _starting_model(job)
     geometry = measure_geometry(model.predictor, recipe.bands)
     clip, loss = _check_clip(loader, geometry), job.loss or LOSSES[recipe.loss]
@@ -215,7 +215,8 @@ def _store(job: Job, state: TrainingState, unreadable: dict[str, str], write: Ca
             "train_seconds": state.seconds,
             "examples_per_second": state.step * job.recipe.batch_size / state.seconds,
             "waiting_share": state.waited / state.seconds,
-            "unreadable": {"/".join(Path(path).parts[-2:]): cause for path, cause in unreadable.items()},
+            "unreadable": Run.open(job.folder).info.get("unreadable", {})
+            | {"/".join(Path(path).parts[-2:]): cause for path, cause in unreadable.items()},
             "history": state.history,
         }
         write_document(scratch / "seen.json", {"recordings": sorted(job.dataset.seen)})

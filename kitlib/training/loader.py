@@ -28,6 +28,7 @@ from kitlib.training.noise import NOISE_SOURCES
 # A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
 _ATTEMPTS, _SYNTHETIC_BACKGROUNDS = 200, 200
+_DRAWS_TO_SEARCH = 2  # before a recording is decoded whole for its salience
 _ECHO_GAP = 4  # batches that are read between two uses of one
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -65,8 +66,11 @@ class Loader:
                     first_turn = 0
 
     def _read(self, number: int, rank: int, world_size: int) -> Batch:
-        places = range(rank, self.recipe.batch_size, world_size)
-        return _collate([self._example(np.random.default_rng([self.seed, number, place])) for place in places])
+        recipe = self.recipe
+        rngs = (np.random.default_rng([self.seed, number, at]) for at in range(rank, recipe.batch_size, world_size))
+        # A run that goes by the clock is known only to get this far.
+        examples = max(number, recipe.steps / recipe.echo) * recipe.batch_size
+        return _collate([self._example(rng, examples) for rng in rngs])
 
     def _read_from(
         self, first: int, readers: int, rank: int, world_size: int, pinned: bool
@@ -100,14 +104,15 @@ class Loader:
 
         return map(_collate, filter(None, read_ahead(read, range(0, len(pool.clips), size), threads, threads + 1)))
 
-    def _example(self, rng: np.random.Generator) -> tuple:
-        """The parts of a `Batch`."""
+    def _example(self, rng: np.random.Generator, examples: float) -> tuple:
+        """The parts of a `Batch`, in a run that reads so many `examples`."""
         source = _draw(self._pool_edges, rng)
         pool, is_focal = self.dataset.pools[source], source == 0
         for _ in range(_ATTEMPTS):
             row = _draw(self._clip_edges[source], rng)
             clip, length_s = pool.clips[row], self.recipe.excerpt_s
-            start = self._start(clip, is_focal, rng)
+            draws = examples * self.dataset.shares[source] * pool.chances[row] / self._clip_edges[source][-1]
+            start = self._start(clip, is_focal, draws, rng)
             if (wave := self.reader.excerpt(clip, length_s, start)) is not None:
                 target, embedding = pool.targets[row], np.zeros(0)
                 if teacher := self.dataset.teacher:
@@ -121,11 +126,14 @@ class Loader:
         own = {clip.path: causes[clip.path] for clip in clips if clip.path in causes}
         return KitError(f"Hardly any of these files can be read: {listing_causes(own)}")
 
-    def _start(self, clip: Clip, is_focal: bool, rng: np.random.Generator) -> float:
-        """Uniform, or centred on a stretch that is drawn by its probability of a bird, or by its salience."""
+    def _start(self, clip: Clip, is_focal: bool, draws: float, rng: np.random.Generator) -> float:
+        """Uniform, or centred on a stretch that is drawn by its probability of a bird, or by its salience.
+
+        A whole recording costs six excerpts. So one that the run `draws` hardly ever is searched only at its opening.
+        """
         guide, length_s = self.dataset.guides.get(clip.path), self.recipe.excerpt_s
         if guide is None and is_focal and self.recipe.salient:
-            guide = self.reader.salience(clip.path)
+            guide = self.reader.salience(clip.path, whole=draws >= _DRAWS_TO_SEARCH or clip.start > 0)
         if guide is None or rng.random() < UNGUIDED_SHARE:
             return self.reader.start(clip, length_s, rng.random())
         inside = (guide[:, 1] > clip.start) & (guide[:, 0] < clip.end)

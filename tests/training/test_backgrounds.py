@@ -1,6 +1,7 @@
 """Backgrounds from the soundscapes, and steady callers among them. All audio is synthetic."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -72,6 +73,64 @@ def test_excerpts_centre_on_what_stands_out_and_that_is_found_once(demo, tmp_pat
     dataset = build_dataset(dataclasses.replace(demo, recordings=demo.recordings[:1].assign(path=path)), recipe, "all")
     waves = Loader(dataset, recipe, 0, ClipReader([path], work_dir=tmp_path)).batch(0).waves
     assert (waves[:, : RATE // 2].abs().amax(1) < 0.1).float().mean() > 0.75
+
+
+def two_calls(folder):
+    """Faint noise for 40 s, with a positive pulse at second 4 and a negative one at second 30."""
+    folder.mkdir(parents=True)
+    sound = 0.001 * np.random.default_rng(0).normal(size=40 * RATE)
+    for second, sign in [(4, 1), (30, -1)]:
+        sound[second * RATE :][: RATE // 2] += sign * 0.5 * np.random.default_rng(1).random(RATE // 2)
+    soundfile.write(folder / "a.wav", sound, RATE)
+    return str(folder / "a.wav")
+
+
+def shares_of_the_calls(demo, folder, steps, step=0, held=False, **columns):
+    """A step draws each of the 80 recordings once, on average."""
+    recordings = demo.recordings.assign(path=two_calls(folder / "audio"), **columns)
+    recipe = kitlib.get_recipe("demo", noise_mix=0, soundscape_share=0, batch_size=len(recordings), steps=steps)
+    dataset = build_dataset(dataclasses.replace(demo, recordings=recordings), recipe, "all")
+    waves = Loader(dataset, recipe, 0, ClipReader(recordings["path"] if held else [])).batch(step).waves
+    return [(sign * waves).amax(1).gt(0.3).float().mean() for sign in (1, -1)]
+
+
+@pytest.mark.parametrize(("steps", "step"), [(1, 0), (0, 1)])
+def test_a_recording_that_is_hardly_drawn_is_searched_only_at_its_opening(demo, tmp_path, monkeypatch, steps, step):
+    monkeypatch.delattr("kitlib.files.audio.stream")
+    assert shares_of_the_calls(demo, tmp_path, steps, step)[0] > 0.8
+
+
+@pytest.mark.parametrize("run", [{"steps": 4}, {"steps": 0, "step": 4}, {"steps": 1, "held": True}])
+def test_one_that_is_drawn_more_often_or_held_in_memory_is_searched_whole(demo, tmp_path, run):
+    assert min(shares_of_the_calls(demo, tmp_path, **run)) > 0.3
+
+
+def test_so_is_one_whose_opening_is_cut_off(demo, tmp_path):
+    early, late = shares_of_the_calls(demo, tmp_path, 1, stretches=[[(15.0, 40.0)]] * len(demo.recordings))
+    assert early == 0 and late > 0.8
+
+
+def test_salience_does_not_depend_on_whether_the_file_is_held(tmp_path):
+    """Runs on small and on large sets share it."""
+    path = str(tmp_path / "long.wav")
+    soundfile.write(path, np.random.default_rng(0).normal(size=80 * RATE) * np.geomspace(1e-3, 0.1, 80 * RATE), RATE)
+    np.testing.assert_array_equal(ClipReader([path]).salience(path), ClipReader([]).salience(path))
+
+
+def test_salience_serves_a_later_kaggle_session_wherever_the_audio_is_mounted(tmp_path, monkeypatch):
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    first, moved, work = two_calls(tmp_path / "input/old"), two_calls(tmp_path / "input/new"), tmp_path / "working"
+    found = [ClipReader([], work).salience(first, whole) for whole in (False, True)]
+    assert [stretches[-1, 1] for stretches in found] == [10, 40]
+    shutil.move(work, tmp_path / "input/earlier-output")
+    (tmp_path / "input/damaged").mkdir()
+    (tmp_path / "input/damaged/salience.sqlite").write_text("half of a database")
+    monkeypatch.setattr("kitlib.training.clips._excess", lambda _: np.ones(1))
+    for whole in (False, True):
+        np.testing.assert_array_equal(ClipReader([], work).salience(moved, whole), found[whole])
+    soundfile.write(moved, soundfile.read(moved)[0][::-1], RATE)  # the same name and size
+    assert len(ClipReader([], work).salience(moved)) == 1
 
 
 @pytest.mark.parametrize("name", ["cpu", "gpu"])

@@ -162,6 +162,15 @@ def test_unreadable_files_are_listed_and_skipped(demo, tmp_path):
     assert not (tmp_path / "other").exists()
 
 
+def test_a_resumed_run_still_lists_the_unreadable_files_of_its_first_part(demo, tmp_path, monkeypatch):
+    recordings = demo.recordings.assign(path=[str(tmp_path / "gone.ogg"), *demo.recordings["path"][1:]])
+    competition, recipe = dataclasses.replace(demo, recordings=recordings), RECIPE.replace(steps=2, batch_size=2)
+    first = kitlib.train(competition, recipe, tmp_path / "run", max_minutes=1e-6).info["unreadable"]
+    monkeypatch.setattr("kitlib.training.clips.KEEP_FILES", 0)  # a large set, whose files are opened when drawn
+    assert kitlib.train(competition, recipe, tmp_path / "other").info["unreadable"] == {} != first
+    assert kitlib.train(competition, recipe, tmp_path / "run").info["unreadable"] == first
+
+
 def test_bad_arguments_and_foreign_folders_are_refused(demo, tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
     for folder, options, message in [
