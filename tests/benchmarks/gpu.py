@@ -86,8 +86,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         loader = from_disk(Path(folder))
         print("The kit:", kit(loader, Path(folder)), "(target: under 10%)", flush=True)
-        print("... on ready-made batches:", kit(loader, Path(folder), ready_made=True), flush=True)
         print("A plain DataLoader loop:", plain(loader), flush=True)
+        print("The kit on ready-made batches:", kit(loader, Path(folder), ready_made=True), flush=True)
         recipe = loader.recipe
         for changes in sys.argv[1:]:
             loader.recipe = recipe.replace(**yaml.safe_load(changes))
