@@ -86,7 +86,8 @@ class ClipReader:
             (digests, stored), excess = self._caches_of(os.getpid()), np.zeros(1)
             if seconds:
                 with contextlib.suppress(AudioError, OSError):  # `excerpt` reports it
-                    excess = stored.get([Path(path).name, digests.content_key(path), seconds], find)["excess"]
+                    key = [Path(path).name, digests.content_key(path), seconds]  # by name, links time like real files
+                    excess = stored.get(key, find)["excess"]
             edges = np.linspace(0, seconds, len(excess) + 1, dtype=np.float32)
             self._salience[path, whole] = np.column_stack([edges[:-1], edges[1:], excess])
         return self._salience[path, whole]
