@@ -75,7 +75,7 @@ class ClipReader:
 
         Unless `whole`, a file that is not held in memory is decoded only for its first `OPENING_S`.
         """
-        whole = bool(whole) or path in self._small or self.duration(path) <= OPENING_S
+        whole = whole or path in self._small or self.duration(path) <= OPENING_S
         seconds = self.duration(path) if whole else OPENING_S
 
         def find() -> Arrays:
