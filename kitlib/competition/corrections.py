@@ -6,9 +6,9 @@ import math
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.extras import class_by_any_name
+from kitlib.competition.downloads import class_by_any_name
 from kitlib.competition.folds import keep_classes_in_training
-from kitlib.competition.labels import recording_id
+from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.files.annotations import free_stretches
 from kitlib.files.audio import duration

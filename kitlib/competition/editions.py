@@ -27,6 +27,7 @@ class Edition(Checked):
     soundscape_dir: str = "train_soundscapes"
     labels_table: str = "train_soundscapes_labels.csv"
     test_dir: str = "test_soundscapes"
+    detections_are_labels: bool = False  # whether a model's tables among the soundscapes count as the truth
     # A score column per class, names in one cell, or a row per class.
     form: Literal["columns", "labels", "pairs"] = "columns"
     metric: str = "macro_auc"

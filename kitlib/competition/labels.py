@@ -1,9 +1,7 @@
 """Labels as they are written in tables, and the soundscapes that they describe."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -12,36 +10,16 @@ import pandas as pd
 from kitlib.base.errors import listing
 from kitlib.competition.annotated import annotated_windows
 from kitlib.competition.editions import Edition
+from kitlib.competition.names import parse_soundscape_name, recording_id
 from kitlib.files import audio
 from kitlib.files.storage import relative_name
 from kitlib.files.tables import folded, read_table, refuse_cells, seconds
-
-_DATED_NAME = re.compile(
-    r"""(?: (?P<site>[^_]+) (?:_0\+1|_[-_][01][-_])? _ | ^(?=\d{8}_) )  # a Song Meter adds its channels
-        (?P<day>\d{8})
-        (?: [_$] (?P<clock>\d{6}) (?:_\d{3}|T|_SYNC)? )?$  # $ for a clock set by GPS; T for a triggered AudioMoth""",
-    re.VERBOSE,
-)
-_OLD_AUDIOMOTH_NAME = re.compile(r"[56][0-9A-F]{7}\.WAV")  # Unix time in hexadecimal
 
 
 def class_spelling(classes: Sequence[str]) -> Callable[[str], str]:
     """A function from a name in any letter case or Unicode form to its spelling in `classes`. Others stay."""
     exact, by_fold = set(classes), {folded(name): name for name in classes}
     return lambda name: name if name in exact else by_fold.get(folded(name), name)
-
-
-def recording_id(file: object) -> str:
-    """What a recording is known by, wherever it lies: its name without the suffix, with accents composed.
-
-    Recorders that name files by the time alone all write the same names, so those of soundscapes keep their folder.
-    """
-    path = Path(unicodedata.normalize("NFC", str(file)).replace("\\", "/"))
-    name = path.stem if audio.is_audio(path.name) else path.name
-    in_sub_folder = any(part.endswith("_soundscapes") for part in path.parts[:-2])
-    if in_sub_folder and (found := _dated_name(path.name)) and not found["site"]:
-        return f"{path.parent.name}/{name}"
-    return name
 
 
 def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
@@ -126,33 +104,6 @@ def _listed_windows(
 def audio_names(folder: Path) -> list[str]:
     """The audio below `folder`, by relative name."""
     return [path.relative_to(folder).as_posix() for path in audio.audio_in(folder)]
-
-
-def parse_soundscape_name(file: str) -> tuple[str, str, float]:
-    """(site, day, hour) from a competition's, a Song Meter's or an AudioMoth's file name; else ("", "", NaN).
-
-    The site is the recorder. Where a name has only the time, it is the folder of `file`.
-    """
-    if found := _dated_name(file):
-        site = found["site"] or Path(file).parent.name
-        return site, found["day"].lstrip("0"), float((found["clock"] or "")[:2] or "nan")
-    found = re.fullmatch(r"\d+_([A-Za-z]+)", Path(file).stem)
-    return (found[1] if found else ""), "", np.nan
-
-
-def recorded_at(file: str) -> pd.Timestamp:
-    """When a recording starts, by the recorder's clock. NaT unless its name gives both day and time."""
-    found = _dated_name(file)
-    if not (found and found["clock"]):
-        return pd.NaT
-    return pd.to_datetime(found["day"] + found["clock"], format="%Y%m%d%H%M%S", errors="coerce")
-
-
-def _dated_name(file: str) -> re.Match[str] | None:
-    stem = Path(file).stem
-    if _OLD_AUDIOMOTH_NAME.fullmatch(Path(file).name):
-        stem = f"{datetime.fromtimestamp(int(stem, 16), UTC):%Y%m%d_%H%M%S}"
-    return _DATED_NAME.search(unicodedata.normalize("NFC", stem))
 
 
 def describe_soundscapes(folder: Path, files: list[str], windows: pd.DataFrame) -> pd.DataFrame:

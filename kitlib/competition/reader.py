@@ -17,9 +17,9 @@ from kitlib.competition.labels import (
     describe_soundscapes,
     parse_labels,
     read_windows,
-    recording_id,
     unite_labels,
 )
+from kitlib.competition.names import recording_id
 from kitlib.files import audio
 from kitlib.files.storage import StrPath, relative_name
 from kitlib.files.tables import folded, numbers, read_table, refuse_cells

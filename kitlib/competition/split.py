@@ -9,7 +9,8 @@ import pandas as pd
 
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.folds import ALWAYS_TRAIN, ANY_FOCAL, UNASSIGNED, recording_folds, soundscape_folds
-from kitlib.competition.labels import recording_id, unite_labels
+from kitlib.competition.labels import unite_labels
+from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.files.audio import audio_in
 from kitlib.files.storage import lock

@@ -1,22 +1,17 @@
-"""From runs to members: which belong together, what they ship and cost, and the scale of their logits."""
+"""From runs to members: which belong together, and what they ship and cost."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from kitlib.base.errors import KitError, check_choice, listing
-from kitlib.competition.folds import seeded_sample
 from kitlib.competition.reader import Competition
-from kitlib.files import audio
+from kitlib.ensemble.scales import logit_spreads
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run, runs_by_digest
-from kitlib.inference.stored import cpu_seconds, stored_timelines
+from kitlib.inference.stored import cpu_seconds
 
 Groups = dict[str, list[Run]]  # by a member's name: its folds, and its refit
-_SPREAD_FILES, _SPREAD_WINDOWS = 32, 2
 
 
 def join_folds(runs: Sequence[Run]) -> Groups:
@@ -63,7 +58,7 @@ def shipped(runs: list[Run]) -> list[Run]:
 
 
 def make_members(competition: Competition, groups: Groups, scored: Groups, work_dir: StrPath) -> dict[str, Member]:
-    spreads = _spreads(competition, {name: shipped(own)[0] for name, own in groups.items()}, work_dir)
+    spreads = logit_spreads(competition, {name: shipped(own)[0] for name, own in groups.items()}, work_dir)
     members = {}
     for name, own in groups.items():
         passes = {run.spec.sha256[:12]: cpu_seconds(run, work_dir) for run in shipped(own)}
@@ -71,28 +66,3 @@ def make_members(competition: Competition, groups: Groups, scored: Groups, work_
         ships, scored_by = ({run.name: run.digest for run in some} for some in (shipped(own), folds))
         members[name] = Member(name, ships, sum(passes.values()), scored_by, spreads.get(name, 1.0), passes)
     return members
-
-
-def _spreads(competition: Competition, runs: dict[str, Run], work_dir: StrPath) -> dict[str, float]:
-    """How much each run's logits vary over the first windows of some soundscapes. No label is looked at.
-
-    Networks that were trained with one loss are calibrated alike, and are averaged as they are.
-    """
-    kinds = {
-        run.digest if run.spec.output else run.info["custom"].get("loss", run.info["recipe"]["loss"])
-        for run in runs.values()
-    }
-    if len(kinds) < 2:
-        return {}
-    window_s = competition.edition.window_s
-    files = competition.soundscapes if len(competition.soundscapes) > 3 else competition.recordings
-    wanted = dict.fromkeys(seeded_sample(files, _SPREAD_FILES)["path"], list(runs.values()))
-
-    def opening(path: str) -> tuple:
-        return "opening", lambda: audio.read_excerpt(path, 0, _SPREAD_WINDOWS * window_s)
-
-    found, spreads = [lines for _, lines in stored_timelines(wanted, work_dir, window_s, opening)], {}
-    for name, run in runs.items() if found else ():
-        logits = np.concatenate([PostProcessing().logits(lines[run].condensed(window_s)) for lines in found])
-        spreads[name] = round(float(logits[:, : len(run.spec.classes)].std(axis=0).mean()), 4)
-    return spreads if all(spreads.values()) else {}

@@ -103,7 +103,7 @@ def search(
     blend = _with_unscored(blend, oof.unscored, by_hand, budget_s)
     report |= {"minutes": [seconds * minutes_per_second for seconds in _costs(blend.members)], "notes": notes}
     stored: dict = {"site_species": oof.site_species, "call_rates": oof.call_rates, "postprocess": source}
-    return dataclasses.replace(blend, edition=edition, report=report, **stored)
+    return dataclasses.replace(blend, edition=edition, report=report, candidates=[] if by_hand else everyone, **stored)
 
 
 def _costs(members: Sequence[Member]) -> list[float]:

@@ -14,7 +14,7 @@ from scipy.special import expit
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Amount, Positive, checked
 from kitlib.competition.editions import Edition
-from kitlib.competition.labels import parse_soundscape_name
+from kitlib.competition.names import below_soundscapes, parse_soundscape_name
 from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath, read_document, write_document
 from kitlib.inference.postprocessing import (
@@ -70,6 +70,7 @@ class Blend:
     call_rates: list[dict[str, Any]] = field(default_factory=list)  # for the site and hour priors
     calibration: list[float] | None = None  # a scale and an offset for `probabilities`; None: as the rule has them
     postprocess: str = ""  # the source of the user's own last step; in a bundle, only its digest
+    candidates: list[Member] = field(default_factory=list)  # what the search chose from; none with weights by hand
 
     @classmethod
     def of(
@@ -116,7 +117,8 @@ class Blend:
 
     def scores(self, timelines: Sequence[Sequence[Timeline]], file: StrPath) -> list[Scores]:
         """A file's scores by the first members, from the timelines of each one's runs."""
-        (site, _, hour), window_s = parse_soundscape_name(Path(file).name), self.edition.window_s
+        name = below_soundscapes(file, self.edition.soundscape_dir, self.edition.test_dir)
+        (site, _, hour), window_s = parse_soundscape_name(name), self.edition.window_s
         duration_s, prior = timelines[0][0].duration_s, self.priors.shift(site, hour) if self.priors else None
         layout = (count_windows(duration_s, window_s), window_s, self.rule, self.classes, self.site_species.get(site))
         return [
@@ -150,6 +152,8 @@ class Blend:
             # A blend that was stored without a `species_set` had its thresholds tuned for this one.
             rule = PostProcessing(**{"species_set": "members"} | stored["rule"])
             blend = dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
+            candidates = [Member(**member) for member in stored.get("candidates", stored["members"])]
+            blend = dataclasses.replace(blend, candidates=candidates)
             blend.check(source)
         except (KeyError, TypeError) as error:
             raise KitError(f"{source} does not describe a blend: {error!r}") from error

@@ -10,7 +10,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError
 from kitlib.competition.editions import Edition
-from kitlib.competition.labels import parse_soundscape_name
+from kitlib.competition.names import parse_soundscape_name
 from kitlib.competition.submission import Form
 from kitlib.files.storage import StrPath
 

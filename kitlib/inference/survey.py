@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Share, checked
-from kitlib.competition.labels import recorded_at
+from kitlib.competition.names import recorded_at
 from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells, table_text, write_table

@@ -10,7 +10,8 @@ import pandas as pd
 from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.competition import geography
 from kitlib.competition.folds import Fold, held_out, seeded_sample, unseen
-from kitlib.competition.labels import class_spelling, label_matrix, recording_id
+from kitlib.competition.labels import class_spelling, label_matrix
+from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.competition.split import with_folds
 from kitlib.files.storage import StrPath, fingerprint

@@ -8,7 +8,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError
 from kitlib.competition.folds import seeded_sample
-from kitlib.competition.labels import recording_id
+from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
 from kitlib.files.annotations import annotated_files, call_spans, free_stretches

@@ -9,7 +9,7 @@ import pytest
 import kitlib
 from kitlib import KitError
 from kitlib.competition.folds import unseen
-from kitlib.competition.labels import parse_soundscape_name, recorded_at
+from kitlib.competition.names import parse_soundscape_name, recorded_at
 from kitlib.competition.split import with_folds
 from kitlib.training.dataset import build_dataset
 
