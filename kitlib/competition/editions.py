@@ -11,6 +11,7 @@ import pandas as pd
 from kitlib.base.errors import KitError, check_choice
 from kitlib.base.settings import Checked, Count, Positive, Whole
 from kitlib.competition.metrics import METRICS
+from kitlib.competition.row_ids import RowId, window_length
 from kitlib.files.tables import read_table
 
 
@@ -35,12 +36,15 @@ class Edition(Checked):
     time_limit_minutes: Positive = 90.0
     test_files: Count = 600
     test_file_s: Positive = 60.0
+    row_id: str = ""  # a template such as "{file}_{start}"; empty: the form that the sample submission has
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("metric", self.metric, METRICS)
         if self.form != "columns" and not self.wants_decisions:
             raise KitError(f"The metric {self.metric} needs scores, but this edition's submission holds decisions.")
+        if self.row_id:
+            RowId(self.row_id, self.window_s).check(per_class=self.form == "pairs")
 
     @property
     def wants_decisions(self) -> bool:
@@ -86,13 +90,20 @@ def read_scored_classes(folder: Path) -> list[str] | None:
 
 def recognise(folder: Path, sample: pd.DataFrame | None) -> Edition | None:
     """The edition of a competition folder, or None if it has none of a competition's tables."""
+    edition = _by_layout(folder, sample)
+    if edition is None or sample is None:
+        return edition
+    in_ids = read_scored_classes(folder) or []
+    return edition.replace(window_s=window_length(list(sample["row_id"]), edition.window_s, in_ids))
 
+
+def _by_layout(folder: Path, sample: pd.DataFrame | None) -> Edition | None:
     def has(*names: str) -> bool:
         return any((folder / name).exists() for name in names)
 
     columns = [] if sample is None else [name.lower() for name in sample.columns[1:]]
-    row_ids = [] if sample is None else list(sample["row_id"][:2])
-    named = re.search(r"(?:birdclef-|^BC)(20\d\d)", f"{''.join(row_ids[:1])} {folder.resolve().name}")
+    first_id = "" if sample is None else "".join(sample["row_id"][:1])
+    named = re.search(r"(?:birdclef-|^BC)(20\d\d)", f"{first_id} {folder.resolve().name}")
     year = int(named[1]) if named else 0
     if columns == ["birds"] or has("train_short_audio", "train_soundscape_labels.csv"):
         return EDITIONS[2021]
@@ -106,6 +117,4 @@ def recognise(folder: Path, sample: pd.DataFrame | None) -> Edition | None:
         return None
     if year <= 2026:
         return EDITIONS[2026 if year == 2026 or has("train_soundscapes_labels.csv") else 2025]
-    ends = [int(end) for end in re.findall(r"_(\d+)$", "\n".join(row_ids), re.MULTILINE)]
-    window_s = float(ends[0]) if len(ends) == 2 and ends[1] == 2 * ends[0] else Edition.window_s
-    return Edition(year, f"birdclef-{year}", window_s=window_s)
+    return Edition(year, f"birdclef-{year}")

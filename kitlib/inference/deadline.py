@@ -22,7 +22,8 @@ def pace(recent: Iterable[list[Scores]], members: int) -> np.ndarray:
 
 def _affordable(recent: deque[list[Scores]], members: int, left_s: float, rounds: float) -> int:
     """How many members fit `rounds` of files into `left_s`. Dropping is final, so a slow spell must not cause it."""
-    lately, usual = pace(list(recent)[-_FEW_FILES:], members), pace(recent, members)
+    lately = pace(list(recent)[-_FEW_FILES:], members)
+    usual = pace(recent, members)
     if 1.3 * lately[0] * rounds > left_s:
         return 1  # the first member is in danger, and that is worse than losing the others
     # Trust in the median grows as the record fills. Only a drastic slowdown is believed at once.
@@ -34,10 +35,20 @@ def _affordable(recent: deque[list[Scores]], members: int, left_s: float, rounds
 
 
 def score_in_time(
-    files: Sequence[Path], members: int, workers: Workers, deadline: float, clock: Callable[[], float] = time.monotonic
+    files: Sequence[Path],
+    members: int,
+    workers: Workers,
+    deadline: float,
+    clock: Callable[[], float] = time.monotonic,
+    kept_s: Callable[[], float] = lambda: 0.0,
 ) -> Iterator[tuple[dict[Path, list[Scores]], dict[Path, str]]]:
-    """Score `files` until all are done or it is `deadline`. Yields the scores and the causes of failures so far."""
-    scored, failures, waiting = dict[Path, list[Scores]](), dict[Path, str](), deque(files)
+    """Score `files` until all are done or it is `deadline`. Yields the scores and the causes of failures so far.
+
+    Members are dropped so as to end `kept_s()` seconds early. No file is given up for those.
+    """
+    scored: dict[Path, list[Scores]] = {}
+    failures: dict[Path, str] = {}
+    waiting = deque(files)
     recent = deque[list[Scores]](maxlen=max(2 * _FEW_FILES, len(files) // 8))
     # Before any file has shown what is normal, a lone worker must not wait out the whole limit on a hung one.
     patience = (deadline - clock()) / min(4, len(files))
@@ -56,5 +67,5 @@ def score_in_time(
             patience = max(_HUNG_AT_LEAST_S, _HUNG_FACTOR * max(sum(s.cost_s for s in file) for file in recent))
         if outcomes and recent and waiting:
             rounds = np.ceil(len(waiting) / max(1, workers.count)) + 1
-            members = _affordable(recent, members, deadline - clock(), rounds)
+            members = _affordable(recent, members, deadline - clock() - kept_s(), rounds)
         yield scored, failures

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import tempfile
 import time
@@ -21,13 +22,17 @@ from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.deadline import SAFETY, pace, score_in_time
 from kitlib.inference.network import Network
-from kitlib.inference.own_step import OwnStep, apply_step, window_table
+from kitlib.inference.own_step import OwnStep, TimedStep, window_table
 from kitlib.inference.postprocessing import Scores
+from kitlib.inference.timeline import count_windows
 from kitlib.inference.workers import Workers
 
 # Of the limit: Kaggle's clock also runs while the kernel starts and the notebook is converted.
-RESERVE, RESERVE_AT_LEAST_S = 0.02, 3
+RESERVE = 0.02
+RESERVE_AT_LEAST_S = 3
 _SAVES = 10
+_STEP_SAFETY = 1.5  # on the measured time of a postprocess
+_STEP_SHARE = 0.5  # of the time limit: the dry run refuses a postprocess that takes longer
 
 
 def write_submission(
@@ -44,7 +49,9 @@ def write_submission(
     An empty test folder gives a dry run, and a file with the sample's rows.
     `postprocess` is your own last step: from a table like `out_of_fold`'s to a new one.
     """
-    started, folder, output = started or time.monotonic(), Path(data_dir).expanduser(), Path(output).expanduser()
+    started = started or time.monotonic()
+    folder = Path(data_dir).expanduser()
+    output = Path(output).expanduser()
     bundle = Bundle.open(bundle_dir)
     blend = bundle.blend
     print(bundle)
@@ -52,55 +59,78 @@ def write_submission(
         raise KitError(
             f"{bundle} was scored with a postprocess of your own. The inference notebook that 07_package stages has it."
         )
-    form = Form.of_folder(folder, blend.edition, blend.classes, blend.scored_classes)
+    files = audio.audio_in(folder / blend.edition.test_dir)
+    form = Form.of_folder(folder, blend.edition, blend.classes, blend.scored_classes, files)
     refuse_inside(output, folder)
+    print(form)
     limit_s = 60 * blend.edition.within(time_limit_minutes).time_limit_minutes
     deadline = started + limit_s - max(RESERVE * limit_s, RESERVE_AT_LEAST_S)
-    files = audio.audio_in(folder / blend.edition.test_dir)
     if not files:
         _dry_run(bundle, folder, deadline, postprocess)
-        return _save(form.table([], {}), output)
+        return _save(form.table({}), output)
 
     began = time.monotonic()
-    _save(form.table(files, {}), output)
+    _save(form.table({}), output)
     saved = time.monotonic()
     deadline -= (saved - began) * (3 + len(blend.members))  # for blending and writing at the end
+    trial = _rehearse(blend, files, postprocess) if postprocess else None
+
+    def kept_s() -> float:
+        return _STEP_SAFETY * trial.seconds if trial else 0.0
+
     with _workers(bundle, len(files)) as workers:
-        for scored, failures in score_in_time(files, len(blend.members), workers, deadline):  # noqa: B007
+        for scored, failures in score_in_time(files, len(blend.members), workers, deadline, kept_s=kept_s):  # noqa: B007
             if saved + limit_s / _SAVES < time.monotonic() < deadline - limit_s / _SAVES / 2:
-                _save(form.table(files, answers(blend, scored)), output)
+                _save(form.table(answers(blend, scored)), output)
                 saved = time.monotonic()
-    if len(failures) == len(files):
+    if trial:
+        trial.ends_within(0)
+    values = answers(blend, scored)
+    try:
+        if len(failures) == len(files):
+            raise KitError(f"No test file could be read: {listing_causes(failures)}")
+        alarms = form.gaps(values)
+    except KitError:
         output.unlink()
-        raise KitError(f"No test file could be read: {listing_causes(failures)}")
-    table = _save(form.table(files, answers(blend, scored)), output)
-    if postprocess:
+        raise
+    table = _save(form.table(values), output)
+    if postprocess and values:
         try:
-            table = _save(form.table(files, answers(blend, scored, postprocess)), output)
+            table = _save(form.table(_after_step(blend, values, postprocess, deadline - time.monotonic())), output)
         except KitError as error:  # a hidden run that fails has no score at all
-            print(f"WARNING: {error} The submission is without it.", file=sys.stderr)
-    _report(blend, scored, failures, len(files), time.monotonic() - started)
+            alarms.append(f"{error} The submission is without it.")
+    _report(blend, scored, failures, len(files), time.monotonic() - started, alarms)
     _report_silence(scored, deadline)
     if scored and len(files) < blend.edition.test_files / 10:
         print(_projection(blend, scored, len(files), deadline - began)[0])
     return table
 
 
-def answers(
-    blend: Blend, scored: dict[Path, list[Scores]], postprocess: OwnStep | None = None
-) -> dict[Path, np.ndarray]:
+def answers(blend: Blend, scored: dict[Path, list[Scores]]) -> dict[Path, np.ndarray]:
     """Each scored file's values, from the members that all files have."""
     if not scored:
         return {}
     files = sorted(scored)
-    members = [Scores.join(own) for own in zip(*map(scored.__getitem__, files))]
-    values, counts = blend.answer(members), members[0].counts
-    if postprocess:
-        values = apply_step(
-            postprocess, window_table(values, files, counts, blend.edition, blend.classes), blend.classes
-        )
-        values = values > 0.5 if blend.edition.wants_decisions else values
-    return dict(zip(files, np.split(values, counts.cumsum()[:-1])))
+    members = [Scores.join(by_file) for by_file in zip(*map(scored.__getitem__, files))]
+    return dict(zip(files, np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
+
+
+def _after_step(blend: Blend, values: dict[Path, np.ndarray], step: OwnStep, left_s: float) -> dict[Path, np.ndarray]:
+    """What a user's step makes of `values` in the time that is left. A second is taken from the reserve if need be."""
+    counts = [len(windows) for windows in values.values()]
+    table = window_table(np.concatenate(list(values.values())), values, counts, blend.edition, blend.classes)
+    result = TimedStep(step, table, blend.classes).values(max(1, left_s))
+    if blend.edition.wants_decisions:
+        result = result > 0.5
+    return dict(zip(values, np.split(result, np.cumsum(counts)[:-1])))
+
+
+def _rehearse(blend: Blend, files: Sequence[Path], step: OwnStep) -> TimedStep:
+    """Start a user's step on random scores for `files`, to learn how long it takes at that size."""
+    edition = blend.edition
+    count = count_windows(edition.test_file_s, edition.window_s)
+    values = np.random.default_rng(0).random((len(files) * count, len(blend.classes)))
+    return TimedStep(step, window_table(values, files, [count] * len(files), edition, blend.classes), blend.classes)
 
 
 def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
@@ -115,12 +145,17 @@ def _save(table: pd.DataFrame, output: Path) -> pd.DataFrame:
 
 
 def _report(
-    blend: Blend, scored: dict[Path, list[Scores]], failures: dict[Path, str], files: int, seconds: float
+    blend: Blend,
+    scored: dict[Path, list[Scores]],
+    failures: dict[Path, str],
+    files: int,
+    seconds: float,
+    alarms: list[str],
 ) -> None:
     kept = min(map(len, scored.values()), default=len(blend.members))
     members = f"{kept} of {len(blend.members)} members"
     print(f"Scored {len(scored)} of {files} files with {members} in {seconds:.0f} s.")
-    alarms = [f"{file.name}: {cause}. Its rows are filled in." for file, cause in failures.items()]
+    alarms += [f"{file.name}: {cause}. Its rows are filled in." for file, cause in failures.items()]
     if dropped := [member.name for member in blend.members[kept:]]:
         alarms.append(f"To end in time, these members were left out for all files: {', '.join(dropped)}.")
     if late := files - len(scored) - len(failures):
@@ -137,7 +172,8 @@ def _report_silence(files: Iterable[Path], deadline: float) -> None:
 
 def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep | None) -> None:
     """Run the real networks on training soundscapes, or on noise if there are none, and project the hidden run."""
-    edition, available_s = bundle.blend.edition, deadline - time.monotonic()
+    edition = bundle.blend.edition
+    available_s = deadline - time.monotonic()
     files: Sequence[Path] = audio.audio_in(folder / edition.soundscape_dir)[: 3 * usable_cores()]
     print(
         f"The test folder is empty. This is a dry run on {f'{len(files)} training soundscapes' if files else 'noise'}."
@@ -152,7 +188,16 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep
     if not scored:
         cause = listing_causes(failures) if failures else "the time limit ran out"
         raise KitError(f"The dry run scored no file: {cause}.")
-    answers(bundle.blend, scored, postprocess)  # so that a fault in it shows before the hidden run
+    values = answers(bundle.blend, scored)
+    if postprocess:
+        allowed_s = _STEP_SHARE * available_s
+        _after_step(bundle.blend, values, postprocess, allowed_s)  # so that a fault in it shows before the hidden run
+        numbered = zip(range(edition.test_files), itertools.cycle(files))
+        trial = _rehearse(bundle.blend, [Path(f"{number}_{file.name}") for number, file in numbered], postprocess)
+        if not trial.ends_within(allowed_s):
+            raise KitError(f"postprocess takes over {allowed_s:.0f} s for {edition.test_files} files. Make it faster.")
+        print(f"postprocess takes {trial.seconds:.1f} s for {edition.test_files} files.")
+        available_s -= _STEP_SAFETY * trial.seconds
     text, fitting = _projection(bundle.blend, scored, len(files), available_s)
     if not fitting:
         raise KitError(f"{text} Not even the first member will fit: choose a lighter one.")
@@ -160,8 +205,9 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep
 
 
 def _projection(blend: Blend, scored: dict[Path, list[Scores]], files: int, available_s: float) -> tuple[str, int]:
-    edition, members = blend.edition, min(map(len, scored.values()))
-    per_second = [[own._replace(cost_s=own.cost_s / own.duration_s) for own in file] for file in scored.values()]
+    edition = blend.edition
+    members = min(map(len, scored.values()))
+    per_second = [[part._replace(cost_s=part.cost_s / part.duration_s) for part in file] for file in scored.values()]
     seconds = pace(per_second, members) * edition.test_file_s * edition.test_files / min(usable_cores(), files)
     fitting = int((SAFETY * seconds <= available_s).sum())
     text = (

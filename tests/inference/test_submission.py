@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from kitlib.competition.submission import Form
 from kitlib.inference import deadline, submit
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, pack
+from kitlib.inference.own_step import TimedStep, window_table
 from kitlib.inference.postprocessing import PostProcessing, Scores, Stage
 from kitlib.inference.run import find_runs
 from kitlib.inference.submit import write_submission
@@ -41,33 +43,35 @@ def bundle(trained, tmp_path_factory):
     return folder
 
 
-def form(year, classes="ab", sample=None):
-    return Form(EDITIONS[year], list(classes), list(classes), sample)
+def form(year, files, sample=()):
+    return Form(EDITIONS[year], list("ab"), list("ab"), files, sample)
 
 
 def test_rows_in_each_editions_form():
     values = np.array([[1, 1], [0, 0]])
     file = Path("7019_COR_20190904.ogg")
     assert (
-        form(2021).table([file], {file: values}).to_csv(index=False)
+        form(2021, [file]).table({file: values}).to_csv(index=False)
         == "row_id,birds\n7019_COR_5,a b\n7019_COR_10,nocall\n"
     )
     file = Path("soundscape_1.ogg")
-    assert form(2022).table([file], {file: values}).to_csv(index=False).split() == [
+    assert form(2022, [file]).table({file: values}).to_csv(index=False).split() == [
         *("row_id,target", "soundscape_1_a_5,True", "soundscape_1_b_5,True"),
         *("soundscape_1_a_10,False", "soundscape_1_b_10,False"),
     ]
-    swapped = Form(EDITIONS[2026], ["a", "b"], ["b", "a"]).table([file], {file: np.array([[0.25, 0.5]])})
+    swapped = Form(EDITIONS[2026], ["a", "b"], ["b", "a"], [file]).table({file: np.array([[0.25, 0.5]])})
     assert swapped.to_csv(index=False) == "row_id,b,a\nsoundscape_1_5,0.5,0.25\n"
 
 
 @pytest.mark.parametrize("year", [2022, 2023, 2025, 2026])
 def test_row_ids_and_header_match_the_real_samples(real_data, year):
     competition = kitlib.read_competition(real_data / f"editions/birdclef-{year}")
-    real = Form.of_folder(competition.folder, competition.edition, competition.classes, competition.scored_classes)
-    file = Path(real.sample["row_id"].iloc[0].removesuffix("_5").removesuffix("_akiapo") + ".ogg")
-    table = real.table([file], {})
-    assert list(table.columns) == list(real.sample.columns) and set(real.sample["row_id"]) <= set(table["row_id"])
+    sample = pd.read_csv(competition.folder / "sample_submission.csv")
+    file = Path(sample["row_id"].iloc[0].removesuffix("_5").removesuffix("_akiapo") + ".ogg")
+    layout = (competition.folder, competition.edition, competition.classes, competition.scored_classes)
+    table = Form.of_folder(*layout, [file]).table({})
+    assert list(table.columns) == list(sample.columns) and set(sample["row_id"]) <= set(table["row_id"])
+    assert Form.of_folder(*layout, []).row_id == Form.of_folder(*layout, [file]).row_id
     assert len(table) == {2022: 252, 2023: 120}.get(year, 12)
 
 
@@ -77,15 +81,15 @@ def test_every_file_has_its_rows_whatever_was_scored(seed):
     files, nominal = [Path(f"s_{number}.ogg") for number in range(rng.integers(1, 9))], {2024: 48}.get(year, 12)
     scored = {file: rng.random((rng.integers(1, nominal), 2)) for file in files[1:] if rng.random() < 0.6}
     scored[files[0]] = rng.random((nominal, 2))
-    table = form(year).table(files, scored)
+    table = form(year, files).table(scored)
     assert table["row_id"].is_unique and len(table) == len(files) * nominal * (1 + (year == 2022))
     assert table.notna().all().all() and table["row_id"].iloc[-1].endswith(f"_{5 * nominal}")
 
 
 def test_a_full_sample_decides_the_rows():
-    sample = pd.DataFrame({"row_id": ["2_B_5", "1_A_15", "1_A_10", "1_A_5"], "birds": "nocall"})
+    sample = ["2_B_5", "1_A_15", "1_A_10", "1_A_5"]
     files = [Path("1_A_2020.ogg"), Path("2_B_2020.ogg")]
-    table = form(2021, sample=sample).table(files, {files[0]: np.array([[1, 0], [0, 1]])})
+    table = form(2021, files, sample).table({files[0]: np.array([[1, 0], [0, 1]])})
     assert table.to_numpy().tolist() == [["2_B_5", "nocall"], ["1_A_15", "nocall"], ["1_A_10", "b"], ["1_A_5", "a"]]
 
 
@@ -177,7 +181,7 @@ def test_members_are_dropped_to_end_inside_the_limit(seconds, members, complete)
     *_, (scored, _) = deadline.score_in_time(files, 8, workers, 5400, clock=lambda: workers.now)
     assert workers.now <= 5400 and min(map(len, scored.values())) == members and (len(scored) == 600) == complete
     blend = Blend(EDITIONS[2026], list("ab"), list("ab"), [], [Stage([1] * count) for count in range(1, 9)])
-    table = form(2026).table(files, submit.answers(blend, scored))
+    table = form(2026, files).table(submit.answers(blend, scored))
     assert len(table) == 7200  # and every file has the same members:
     np.testing.assert_allclose(table[["a", "b"]], 1 / (1 + np.exp(-(members - 1) / 2)))
 
@@ -285,3 +289,112 @@ def test_the_dry_run_tries_ones_own_step_and_the_hidden_run_survives_it(demo, bu
     shutil.copy(demo.recordings["path"][0], data / "test_soundscapes")
     table = write_submission(bundle, data, tmp_path / "out.csv", postprocess=lambda table: table["season"])
     assert table["0123"][0] > 0.3 and "The submission is without it" in capsys.readouterr().err
+
+
+def spin(table):
+    while True:
+        pass
+
+
+UNUSABLE = {
+    "must return a table, not str": lambda table: "done",
+    "must return numbers.*0123": lambda table: table.assign(**{"0123": "high"}),
+    "has text or other values": lambda table: table.assign(**{"0123": 1j}),
+    "once each: 0123": lambda table: pd.concat([table, table["0123"]], axis=1),
+    "once each: row_id": lambda table: table.set_index("row_id"),
+    "every row": lambda table: table.assign(row_id=[[row] for row in table["row_id"]]),
+    "not finite": lambda table: table.assign(**{"0123": pd.array([None] * len(table), "Float64")}),
+    "SystemExit": lambda table: sys.exit(),
+    "GeneratorExit": lambda table: (row for row in ()).throw(GeneratorExit),
+}
+
+
+@pytest.mark.parametrize("message", UNUSABLE)
+def test_whatever_is_unusable_is_named(message):
+    table = window_table(np.zeros((2, 2)), ["a.ogg"], [2], EDITIONS[2026], ["0123", "b"])
+    with pytest.raises(KitError, match=message):
+        TimedStep(UNUSABLE[message], table, ["0123", "b"]).values(60)
+
+
+def test_a_step_without_end_is_stopped():
+    step = TimedStep(spin, pd.DataFrame(), [])
+    with pytest.raises(KitError, match="did not end"):
+        step.values(0.1)
+    step.join(60)
+    assert not step.is_alive()
+
+
+def test_a_step_that_hangs_stops_the_dry_run_and_is_left_out_of_the_hidden_one(
+    demo, bundle, data, tmp_path, capsys, monkeypatch
+):
+    values = TimedStep.values
+    monkeypatch.setattr(TimedStep, "values", lambda step, seconds: values(step, 0.1))
+    release = threading.Event()
+    with pytest.raises(KitError, match="did not end"):
+        write_submission(bundle, data, tmp_path / "out.csv", postprocess=lambda table: release.wait())
+    shutil.copy(demo.recordings["path"][0], data / "test_soundscapes")
+    table = write_submission(bundle, data, tmp_path / "out.csv", postprocess=lambda table: release.wait())
+    release.set()
+    assert table["0123"][0] > 0.3 and "did not end" in capsys.readouterr().err
+
+
+def test_the_dry_run_times_the_step_at_the_hidden_size(bundle, data, tmp_path, capsys):
+    sizes = []
+
+    def step(table):
+        sizes.append(len(table))
+        return table
+
+    write_submission(bundle, data, tmp_path / "out.csv", postprocess=step)
+    assert sizes[-1] == 600 * 12 and "s for 600 files" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("kept_s", "members"), [(0, 8), (2000, 6), (9000, 1)])
+def test_time_for_the_step_costs_members_and_never_files(kept_s, members):
+    workers = SimulatedWorkers(lambda now: 3.3)
+    files = [Path(f"s_{number}.ogg") for number in range(600)]
+    *_, (scored, _) = deadline.score_in_time(files, 8, workers, 5400, lambda: workers.now, lambda: kept_s)
+    assert len(scored) == 600 and min(map(len, scored.values())) == members
+    assert members == 1 or workers.now + kept_s <= 5400
+
+
+@pytest.mark.parametrize(
+    ("paths", "files", "row_ids", "sites"),
+    [
+        (
+            ["/d/train_soundscapes/marsh/20240502_053000.WAV", "/d/train_soundscapes/wood/20240502_053000.WAV"],
+            ["marsh/20240502_053000.WAV", "wood/20240502_053000.WAV"],
+            ["marsh/20240502_053000_5", "wood/20240502_053000_5"],
+            ["marsh", "wood"],
+        ),
+        (["/d/test_soundscapes/fen/20240502_053000.WAV"], ["fen/20240502_053000.WAV"], ["20240502_053000_5"], ["fen"]),
+        (["/d/owl/a.wav", "/d/wren/a.wav"], ["owl/a.wav", "wren/a.wav"], ["owl/a_5", "wren/a_5"], ["", ""]),
+        (["/d/owl/a.wav", "/d/owl/a.mp3"], ["a.wav", "a.mp3"], ["a.wav_5", "a.mp3_5"], ["", ""]),
+    ],
+)
+def test_the_table_keeps_a_recorders_folder(paths, files, row_ids, sites):
+    table = window_table(np.zeros((len(paths), 1)), paths, [1] * len(paths), EDITIONS[2026], ["a"])
+    assert table[["file", "row_id", "site"]].T.to_numpy().tolist() == [files, row_ids, sites]
+
+
+def test_a_packed_bundle_follows_a_sample_that_changed_or_stops(demo, bundle, data, tmp_path):
+    def sample(*rows):
+        pd.DataFrame(0, pd.Index(rows, name="row_id"), demo.classes).to_csv(data / "sample_submission.csv")
+
+    output = tmp_path / "out.csv"
+    sample("s_1_3", "s_1_6", "s_1_9")
+    with pytest.raises(KitError, match="3 s windows, but the bundle was made for 5 s"):
+        write_submission(bundle, data, output)
+    samples = np.random.default_rng(0).normal(0, 0.002, 20 * 32000)
+    samples[10 * 32000 : 15 * 32000] += soundfile.read(demo.recordings["path"][0])[0][: 5 * 32000]
+    soundfile.write(data / "test_soundscapes/s_2.wav", samples, 32000)
+    sample("s_1_0", "s_1_5", "s_1_10")
+    assert write_submission(bundle, data, output).set_index("row_id")["0123"].idxmax() == "s_2_10"
+    output.unlink()
+    sample(*(f"other_1_{start}" for start in range(0, 20, 5)))
+    with pytest.raises(KitError, match="match few or none of the test files"):
+        write_submission(bundle, data, output)
+    sample(*(f"s_2_{index}" for index in range(10)))
+    with pytest.raises(KitError, match="10 windows to a file, but the test files have 4"):
+        write_submission(bundle, data, output)
+    assert not output.exists()
