@@ -7,38 +7,55 @@ from pathlib import Path
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
+from kitlib.competition.editions import Edition
+from kitlib.competition.species import BACKGROUND_NAMES, ClassFinder
 from kitlib.files import audio
 from kitlib.files.annotations import find_calls
-from kitlib.files.tables import folded
 
-BACKGROUND_NAMES = ("noise", "background", "other", "silence")  # BirdNET's non-event classes
 _NO_CALL, _UNNAMED = "nocall", ""
+_NO_CALL_NAME = re.compile(rf"((no.?call|{'|'.join(BACKGROUND_NAMES)})[_, ]*)+", re.IGNORECASE)
+_DOUBTFUL_NAME = re.compile(r".*\?.*|unk(nown|n)?|unid(entified)?|no.?id|n/?a|-+", re.IGNORECASE)
 _LEAST_OVERLAP_S = 0.25  # or half of a shorter call
 _LEAST_COVER = 0.9  # of a window, by a selection that says it has no call
 
 
-def annotated_windows(folder: Path, taxonomy: pd.DataFrame, window_s: float, notes: list[str]) -> pd.DataFrame:
+def annotated_windows(folder: Path, edition: Edition, finder: ClassFinder, notes: list[str]) -> pd.DataFrame:
     """The windows that the tables among a folder's soundscapes label: `file`, `start`, `end` (seconds), `labels`.
 
     A window that no selection reaches is unknown and has no row, and so is one with a call that nobody named.
     """
-    files, codes = audio.files_in(folder), _codes_by_name(taxonomy)
-    annotated = find_calls([path for path in files if audio.is_audio(path.name)], files)
-    labels = defaultdict[tuple[str, int], list[str]](list)
-    for recording, tables in annotated.items():
+    files = audio.files_in(folder)
+    recordings = [path for path in files if audio.is_audio(path.name)]
+    found = find_calls(recordings, files, for_labels=True, with_detections=edition.detections_are_labels)
+    marked = defaultdict[tuple[str, int], list[str]](list)
+    detected = defaultdict[tuple[str, int], list[str]](list)
+    for recording, tables in found.calls.items():
+        file = recording.relative_to(folder).as_posix()
         for table, calls in tables.items():
-            for line, start, end, names in calls[["start", "end", "names"]].itertuples():
-                own = _classes(names, codes, f"{table}, line {line}")
-                for window in _reached(start, end, window_s, own == [_NO_CALL]):
-                    labels[recording.relative_to(folder).as_posix(), window] += own
+            for line, start, end, names, by_model in calls[["start", "end", "names", "by_model"]].itertuples():
+                labels = _classes(names, finder, f"{table}, line {line}")
+                windows = detected if by_model and not edition.detections_are_labels else marked
+                for window in _reached(start, end, edition.window_s, labels == [_NO_CALL]):
+                    windows[file, window] += [label for label in labels if label != _NO_CALL]
+    # A person who added a call to a model's table may or may not agree with its other calls in that window.
     rows = [
-        (file, window * window_s, (window + 1) * window_s, tuple(name for name in own if name != _NO_CALL))
-        for (file, window), own in labels.items()
-        if _UNNAMED not in own
+        (file, window * edition.window_s, (window + 1) * edition.window_s, tuple(labels))
+        for (file, window), labels in marked.items()
+        if _UNNAMED not in labels and set(detected[file, window]) <= set(labels)
     ]
-    if annotated:
-        unnamed = f", and {len(labels) - len(rows)} more hold a call with no name" * (len(rows) < len(labels))
-        notes.append(f"{folder.name}/: the tables beside {len(annotated)} files label {len(rows)} windows{unnamed}.")
+
+    remarks = found.remarks(folder)
+    if found.with_detections:
+        tables_named = listing((path.relative_to(folder) for path in found.with_detections), 3)
+        verdict = "They are not labels. If you have checked them, set edition: {detections_are_labels: true}"
+        if edition.detections_are_labels:
+            verdict = "They count as labels, so scores show only how far a run agrees with them"
+        remarks.append(f"the rows with a score in {tables_named} are a model's detections. {verdict}")
+    if found.calls:
+        remarks.append(f"the tables beside {len(found.calls)} files label {len(rows)} windows")
+    if unknown := len(marked) - len(rows):
+        remarks[-1] += f", and {unknown} more hold a call with no name, or one that only a model named"
+    notes += [f"{folder.name}/: {remark}." for remark in remarks]
     return pd.DataFrame(rows, columns=["file", "start", "end", "labels"])
 
 
@@ -49,25 +66,25 @@ def _reached(start: float, end: float, window_s: float, no_call: bool) -> list[i
     return [window for window in touched if min(end, (window + 1) * window_s) - max(start, window * window_s) >= least]
 
 
-def _codes_by_name(taxonomy: pd.DataFrame) -> dict[str, str]:
-    codes = dict.fromkeys([_NO_CALL, "no call", *BACKGROUND_NAMES], _NO_CALL)
-    for names in (taxonomy["common_name"], taxonomy["scientific_name"], taxonomy.index):
-        codes |= {folded(name): code for name, code in zip(names, taxonomy.index) if name}
-    return codes
-
-
-def _classes(cells: tuple[str, ...], codes: dict[str, str], place: str) -> list[str]:
-    """The classes that a row's cells agree on. If they name none, the first cell is a label outside the class list."""
-    named = set()
-    for cell in cells:
-        # BirdNET writes "Turdus merula_Eurasian Blackbird", or the two with a comma between.
-        parts = [cell] if folded(cell) in codes else re.split(r"[;,|_]", cell)
-        named.add(frozenset(codes[part] for part in map(folded, map(str.strip, parts)) if part in codes))
-    known = [sorted(own) for own in named if own]
-    if len(known) > 1:
+def _classes(cells: tuple[str, ...], finder: ClassFinder, place: str) -> list[str]:
+    """The labels of a row whose cells agree on its classes. If they name none, the first cell counts."""
+    if shared := [cell for cell in cells if len(finder.fitting(cell)) > 1 and not any(map(finder.find, cells))]:
+        raise KitError(f"{place}: {shared[0]!r} could be any of {listing(finder.fitting(shared[0]))}. Write its code.")
+    readings = [[label for name in re.split("[;|]", cell) for label in _labels(name.strip(), finder)] for cell in cells]
+    known = [labels for labels in readings if any(label == _NO_CALL or finder.find(label) for label in labels)]
+    if len({frozenset(labels) for labels in known}) > 1:
         raise KitError(f"{place} names different species: {listing(cells)}. Make its cells agree.")
     if not known and "\N{REPLACEMENT CHARACTER}" in "".join(cells):
         raise KitError(f"{place}: {listing(cells)} is not UTF-8 text. Save the table as UTF-8.")
-    if known:
-        return known[0]
-    return [cells[0] if cells and folded(cells[0]).strip("?") not in ("", "unknown") else _UNNAMED]
+    return sorted(next(filter(None, [*known, *readings]), [_UNNAMED]))
+
+
+def _labels(name: str, finder: ClassFinder) -> list[str]:
+    """The classes in a name. One that has none is a label outside the class list."""
+    if _DOUBTFUL_NAME.fullmatch(name) and not finder.find(name):
+        return [_UNNAMED]
+    if classes := finder.within(name):
+        return classes
+    if _NO_CALL_NAME.fullmatch(name):
+        return [_NO_CALL]
+    return [name] if name else []

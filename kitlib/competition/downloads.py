@@ -1,11 +1,11 @@
 """Reading a folder of further recordings: an earlier edition, downloads, or a folder per species."""
 
 import contextlib
+import json
 import re
-from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import soundfile
 
@@ -13,12 +13,14 @@ from kitlib.base.errors import KitError
 from kitlib.competition.editions import read_sample, recognise
 from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition, read_competition
-from kitlib.files.audio import audio_in
+from kitlib.competition.species import BACKGROUND_NAMES, ClassFinder, is_negative
+from kitlib.files.audio import audio_in, files_in
 from kitlib.files.tables import MissingColumn, read_table
 
 _XENO_CANTO = re.compile(r"(?:XC)?(\d+)(?:\D.*)?", re.IGNORECASE)
+_NUMBERED_SPECIES = re.compile(r"([A-Za-z]+[-_ ][a-z]+(?:[-_ ][a-z]+)?)[-_ ]+((?:XC)?\d+)")  # warbleR's downloads
 # A table beside the audio, as xeno-canto's API and its downloaders write it: the columns of the id and the recordist.
-_METADATA = [("filename", "author"), ("filename", "recordist"), ("id", "rec"), ("id", "recordist"), ("id", "author")]
+_METADATA = [(key, author) for key in ("filename", "id", "recording_id") for author in ("rec", "recordist", "author")]
 
 
 def plain(names: pd.Series) -> pd.Series:
@@ -26,47 +28,53 @@ def plain(names: pd.Series) -> pd.Series:
     return names.astype(str).str.normalize("NFKD").str.casefold().str.replace(r"[\W_]", "", regex=True)
 
 
-def class_by_any_name(competition: Competition) -> Callable[[pd.Series], pd.Series]:
-    """From codes, scientific names or common names to classes; "" for none."""
-    taxonomy = competition.taxonomy
-    spellings = [taxonomy["common_name"], taxonomy["scientific_name"], taxonomy.index.to_series()]
-    classes = {name: code for names in spellings for code, name in plain(names).items() if name}
-    return lambda names: plain(names).map(classes).fillna("")
-
-
 def read_extra_folder(folder: Path, competition: Competition) -> pd.DataFrame:
     """Rows like `Competition.recordings`, with the `name` that each had there. Other classes have no label."""
     if not (files := audio_in(folder)):
         raise KitError(f"No audio was found in the extra folder {folder}.")
-    to_class = class_by_any_name(competition)
+    finder = ClassFinder(competition.names)
     if recognise(folder, read_sample(folder)):
-        other = read_competition(folder)
-        spellings = (other.taxonomy["scientific_name"], other.taxonomy.index.to_series(), other.taxonomy["common_name"])
-        ours = pd.concat(map(to_class, spellings)).replace("", np.nan).groupby(level=0).first().dropna().to_dict()
-        rows = other.recordings.assign(name=other.recordings["primary_label"])
-        secondary = [tuple(ours[name] for name in names if name in ours) for names in rows["secondary_labels"]]
-        return rows.assign(primary_label=rows["name"].map(ours).fillna(""), secondary_labels=secondary)
-    # A class is named by a folder, or by a part of "XC123 - Common Name - Genus species.mp3".
-    parts = pd.Series(
-        [[*file.relative_to(folder.parent).parts[-2::-1], *file.stem.split(" - ")[:0:-1]] for file in files]
-    ).explode()
-    parts = pd.concat([parts, parts.str.split("_").str[0]])  # BirdNET's "Genus species_Common Name"
-    labels, ids = (
-        to_class(parts).replace("", np.nan).groupby(level=0).first().fillna(""),
-        pd.Series(map(recording_id, files)),
-    )
-    rows = pd.DataFrame(
-        {"path": map(str, files), "id": ids, "primary_label": labels, "name": [file.parent.name for file in files]}
-    )
-    listed = _listed_recordists(folder)
-    authors = [
-        listed.get(catalogue_number(file.stem)) or (_tagged_recordist(file) if label else "")
-        for file, label in zip(files, labels)
-    ]
+        return _read_edition(read_competition(folder), finder)
+    recordists = _listed_recordists(folder)
+    classes_in = cache(finder.within)
+    rows = []
+    for file in files:
+        folders = [folder.name, *file.relative_to(folder).parts[:-1]]
+        numbered = _NUMBERED_SPECIES.fullmatch(file.stem)
+        # "Genus-species-123.mp3", or the parts of "XC123 - Common Name - Genus species.mp3" from the last.
+        in_name = [numbered[1]] if numbered else file.stem.split(" - ")[:0:-1]
+        names = [*reversed(folders), *in_name]
+        if any(map(is_negative, folders)):
+            names = in_name = []
+        elif any(name.lower() in BACKGROUND_NAMES for name in folders[1:]):
+            names = folders[::-1]
+        primary, *secondary = next(filter(None, map(classes_in, names)), [""])
+        number = catalogue_number(numbered[2] if numbered else file.stem)
+        listed = recordists.get(catalogue_number(file.stem)) or recordists.get(number)
+        row = {
+            "filename": f"{file.parent.name}/{file.name}",
+            "path": str(file),
+            "id": recording_id(file),
+            "name": in_name[0] if in_name else "/".join(folders[1:]) or folders[0],
+            "primary_label": primary,
+            "secondary_labels": tuple(secondary),
+            "author": listed or (_tagged_recordist(file) if primary else ""),
+        }
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def _read_edition(other: Competition, finder: ClassFinder) -> pd.DataFrame:
+    """Codes change between the years, so the scientific name comes first."""
+    ours = {}
+    for code, (common, scientific) in other.names.items():
+        if classes := finder.within(scientific) or finder.fitting(code) or finder.fitting(common):
+            ours[code] = classes[0]
+    rows = other.recordings
     return rows.assign(
-        filename=[f"{file.parent.name}/{file.name}" for file in files],
-        author=authors,
-        secondary_labels=[()] * len(rows),
+        name=rows["primary_label"],
+        primary_label=[ours.get(code, "") for code in rows["primary_label"]],
+        secondary_labels=[tuple(ours[code] for code in codes if code in ours) for codes in rows["secondary_labels"]],
     )
 
 
@@ -76,14 +84,27 @@ def catalogue_number(name: str) -> str:
     return f"XC{found[1]}" if found else name
 
 
+def metadata_files(folder: Path) -> list[Path]:
+    """The files that may name the recordists of a folder's downloads."""
+    return [path for path in files_in(folder) if path.suffix.lower() in (".csv", ".json")]
+
+
 def _listed_recordists(folder: Path) -> dict[str, str]:
-    recordists: dict[str, str] = {}
-    for path in sorted([*folder.glob("[!.]*.csv"), *folder.glob("*/[!.]*.csv")]):
+    """By `catalogue_number`."""
+    pairs: list[tuple[object, str]] = []
+    for path in metadata_files(folder):
+        if path.suffix.lower() == ".json":
+            # A page of xeno-canto's API, or one of its entries. Other JSON is not about recordists.
+            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+                page = json.loads(path.read_bytes())
+                entries = page if isinstance(page, list) else page.get("recordings", [page])
+                pairs += [(entry["id"], entry["rec"]) for entry in entries]
+            continue
         for key, author in _METADATA:
             with contextlib.suppress(MissingColumn):
-                table = read_table(path, [key, author])
-                recordists |= zip(table[key].map(recording_id).map(catalogue_number), table[author])
-    return recordists
+                table = read_table(path, [key, author], free_text=True)
+                pairs += zip(table[key], table[author])
+    return {catalogue_number(recording_id(key)): author for key, author in pairs if author}
 
 
 def _tagged_recordist(file: Path) -> str:

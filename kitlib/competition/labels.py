@@ -1,7 +1,8 @@
 """Labels as they are written in tables, and the soundscapes that they describe."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,25 +12,26 @@ from kitlib.base.errors import listing
 from kitlib.competition.annotated import annotated_windows
 from kitlib.competition.editions import Edition
 from kitlib.competition.names import parse_soundscape_name, recording_id
+from kitlib.competition.species import ClassFinder
 from kitlib.files import audio
+from kitlib.files.annotations import length_of
 from kitlib.files.storage import relative_name
 from kitlib.files.tables import folded, read_table, refuse_cells, seconds
 
 
-def class_spelling(classes: Sequence[str]) -> Callable[[str], str]:
-    """A function from a name in any letter case or Unicode form to its spelling in `classes`. Others stay."""
-    exact, by_fold = set(classes), {folded(name): name for name in classes}
-    return lambda name: name if name in exact else by_fold.get(folded(name), name)
-
-
-def parse_labels(cells: Iterable[str], classes: Sequence[str]) -> list[tuple[str, ...]]:
+def parse_labels(cells: Iterable[str], finder: ClassFinder) -> list[tuple[str, ...]]:
     """Cells such as `['a', 'b']`, `a;b`, `a b`, `['']` or `nocall` as tuples of names, each name once."""
-    spell, known, cells, parsed = class_spelling(classes), set(classes), list(cells), {}
-    for cell in set(cells):
-        parts = [part.strip().strip("'\" ‘’“”") for part in re.split(r"[\[\];,|]", cell)]
-        words = [word for part in parts for word in ([part] if spell(part) in known else part.split())]
-        parsed[cell] = tuple(dict.fromkeys(spell(word) for word in words if word.lower() != "nocall"))
-    return [parsed[cell] for cell in cells]
+    by_code = ClassFinder(dict.fromkeys(finder.classes, ()))  # the "Blackbird" of "Rusty Blackbird" is no class
+
+    @cache
+    def parse(cell: str) -> tuple[str, ...]:
+        names: list[str] = []
+        for part in re.split(r"[\[\];,|]", cell):
+            words = part.strip().strip("'\" ‘’“”")
+            names += [code] if (code := finder.find(words)) else map(by_code.spell, words.split())
+        return tuple(dict.fromkeys(name for name in names if name.lower() != "nocall"))
+
+    return list(map(parse, cells))
 
 
 def unite_labels(rows: Iterable[Sequence[str]]) -> tuple[str, ...]:
@@ -47,19 +49,27 @@ def label_matrix(labels: Iterable[Sequence[str]], classes: Sequence[str]) -> np.
 
 
 def read_windows(
-    folder: Path, edition: Edition, taxonomy: pd.DataFrame, files: list[str], notes: list[str]
+    folder: Path, edition: Edition, finder: ClassFinder, files: list[str], notes: list[str]
 ) -> pd.DataFrame:
     """The labelled windows: `file`, `start`, `end` (seconds) and `labels`, which is empty for no call.
 
     They come from the edition's table of labels, and from the tables that lie beside the soundscapes `files`.
     """
-    path, classes = folder / edition.labels_table, list(taxonomy.index)
-    listed = _united(pd.DataFrame(columns=["file", "start", "end", "labels"]))
+    path = folder / edition.labels_table
+    soundscapes = folder / edition.soundscape_dir
+    windows = _united(pd.DataFrame(columns=["file", "start", "end", "labels"]))
     if path.exists():
-        listed = _listed_windows(path, edition, classes, files, notes)
-    annotated = annotated_windows(folder / edition.soundscape_dir, taxonomy, edition.window_s, notes)
-    windows = _united(pd.concat([listed, annotated])) if len(annotated) else listed
-    if foreign := sorted({name for labels in windows["labels"] for name in labels} - set(classes)):
+        windows = _listed_windows(path, edition, finder, files, notes)
+    annotated = annotated_windows(soundscapes, edition, finder, notes)
+    if len(annotated):
+        windows = _united(pd.concat([windows, annotated]))
+    lengths = {file: length_of(soundscapes / file) for file in set(files) & set(windows["file"])}
+    late = windows["start"] >= windows["file"].map(lengths).astype(float)
+    if late.any():
+        names = listing(windows["file"][late].unique())
+        notes.append(f"{late.sum()} labelled windows lie past the end of their audio, and are not used: {names}.")
+        windows = windows[~late].reset_index(drop=True)
+    if foreign := sorted({name for labels in windows["labels"] for name in labels} - set(finder.classes)):
         notes.append(f"Soundscape labels outside the class list cannot be predicted: {listing(foreign)}.")
     return windows
 
@@ -70,25 +80,30 @@ def _united(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _listed_windows(
-    path: Path, edition: Edition, classes: list[str], files: list[str], notes: list[str]
+    path: Path, edition: Edition, finder: ClassFinder, files: list[str], notes: list[str]
 ) -> pd.DataFrame:
     if edition.form == "labels":
         table = read_table(path, ["site", "audio_id", "seconds", "birds"])
         refuse_cells(table, "birds", table["birds"] == "", "is empty. Write nocall for a window with no call")
         ids = table["audio_id"].str.replace(r"[.,]0+$", "", regex=True)  # whole numbers that went through floats
-        names, cells, end = ids + "_" + table["site"], table["birds"], seconds(table, "seconds")
+        names = ids + "_" + table["site"]
+        cells = table["birds"]
+        end = seconds(table, "seconds")
         start = end - edition.window_s
         refuse_cells(table, "seconds", start < 0, f"is not the end of a {edition.window_s:g} s window")
         on_disk = {folded("_".join(Path(file).stem.split("_")[:2])): file for file in files}
     else:
         table = read_table(path, ["filename", "start", "end", "primary_label"])
-        names, cells = table["filename"], table["primary_label"]
-        start, end = seconds(table, "start"), seconds(table, "end")
+        names = table["filename"]
+        cells = table["primary_label"]
+        start = seconds(table, "start")
+        end = seconds(table, "end")
         refuse_cells(table, "end", end <= start, "is not after its start")
         on_disk = {folded(key): file for file in files for key in (file, Path(file).stem)}
     names = [relative_name(name, f"{path}, line {line}") for line, name in names.items()]
-    rows = pd.DataFrame({"file": [on_disk.get(folded(name), name) for name in names], "start": start, "end": end})
-    rows["labels"] = parse_labels(cells, classes)
+    file = pd.Series([on_disk.get(folded(name), name) for name in names], table.index, object)
+    rows = pd.DataFrame({"file": file, "start": start, "end": end})
+    rows["labels"] = pd.Series(parse_labels(cells, finder), rows.index, object)
     windows = _united(rows)
 
     if len(windows) < len(rows):

@@ -2,24 +2,18 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.annotated import BACKGROUND_NAMES
 from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
 from kitlib.competition.folds import recordist_groups, soundscape_groups
-from kitlib.competition.labels import (
-    audio_names,
-    class_spelling,
-    describe_soundscapes,
-    parse_labels,
-    read_windows,
-    unite_labels,
-)
+from kitlib.competition.labels import audio_names, describe_soundscapes, parse_labels, read_windows, unite_labels
 from kitlib.competition.names import recording_id
+from kitlib.competition.species import BACKGROUND_NAMES, ClassFinder, is_negative
 from kitlib.files import audio
 from kitlib.files.storage import StrPath, relative_name
 from kitlib.files.tables import folded, numbers, read_table, refuse_cells
@@ -29,7 +23,7 @@ _NAME_COLUMNS = ["common_name", "scientific_name", "class_name"]
 
 @dataclass(frozen=True, eq=False)
 class Competition:
-    """A competition's tables, cleaned. No audio has been opened.
+    """A competition's tables, cleaned. Of its audio, only the labelled soundscapes' lengths have been read.
 
     Attributes
     ----------
@@ -72,14 +66,15 @@ class Competition:
     @property
     def names(self) -> dict[str, list[str]]:
         """The common and the scientific name of each class."""
-        return dict(zip(self.classes, self.taxonomy[["common_name", "scientific_name"]].to_numpy().tolist()))
+        return _names(self.taxonomy)
 
     def whole_windows(self) -> pd.DataFrame:
         """The labels on the edition's grid: `path`, `start`, `end` (seconds), `labels`.
 
         Rows that are a fraction of its window are united. A window that they only partly cover is unknown.
         """
-        rows, window_s = self.windows.merge(self.soundscapes[["file", "path"]], on="file"), self.edition.window_s
+        rows = self.windows.merge(self.soundscapes[["file", "path"]], on="file")
+        window_s = self.edition.window_s
         length = rows["end"] - rows["start"]
         if len(off_grid := rows[(window_s % length != 0) | (rows["start"] % length != 0)]):
             file, start, end = off_grid.iloc[0][["file", "start", "end"]]
@@ -108,31 +103,37 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
     folder = Path(folder).expanduser().absolute()
     if not folder.is_dir():
         raise KitError(f"The data folder {folder} does not exist.")
-    sample, notes = read_sample(folder), list[str]()
+    sample = read_sample(folder)
+    notes: list[str] = []
     edition = (recognise(folder, sample) or SPECIES_FOLDERS).replace(**settings)
-    if not edition.year:
-        _check_species_folders(folder)
-    table, backgrounds = (_read_train_table(folder, edition), []) if edition.year else list_species_folders(folder)
-    if backgrounds:
-        names = listing(sorted({path.relative_to(folder).parts[0] for path in backgrounds}))
-        notes.append(f"{names}: these {len(backgrounds):,} recordings are background, and no class.")
+    table, backgrounds = (
+        (_read_train_table(folder, edition), []) if edition.year else _list_species_folders(folder, notes)
+    )
     taxa = read_table(folder / "taxonomy.csv", ["primary_label"]) if (folder / "taxonomy.csv").exists() else table
     if sample is not None and edition.form == "columns":
         classes = [name for name in sample.columns if name != "row_id"]
     else:
-        classes = sorted(set(taxa["primary_label"]) - {""})
+        in_shared_folders = [] if edition.year else ";".join(table["secondary_labels"]).split(";")
+        classes = sorted({*taxa["primary_label"], *in_shared_folders} - {""})
     files = audio_names(folder / edition.soundscape_dir)
     if not classes:  # only the soundscapes' table is there
-        classes = sorted(set().union(*read_windows(folder, edition, _taxonomy(taxa, [], edition), files, [])["labels"]))
+        classes = sorted(set().union(*read_windows(folder, edition, ClassFinder({}), files, [])["labels"]))
     if not classes:
         raise KitError(f"{folder} names no classes: {edition.train_table} is missing or empty.")
 
-    recordings, foreign = _clean_recordings(table, folder, edition, classes, notes)
     taxonomy = _taxonomy(taxa, classes, edition)
-    windows = read_windows(folder, edition, taxonomy, files, notes)
+    finder = ClassFinder(_names(taxonomy))
+    recordings, foreign = _clean_recordings(table, folder, edition, finder, notes)
+    windows = read_windows(folder, edition, finder, files, notes)
     foreign |= dict.fromkeys(sorted(set().union(*windows["labels"]) - {*classes, *foreign}), edition.labels_table)
     soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
-    recordings["group"], soundscapes["group"] = recordist_groups(recordings), soundscape_groups(soundscapes)
+    recordings["group"] = recordist_groups(recordings)
+    soundscapes["group"] = soundscape_groups(soundscapes)
+    if len(siteless := soundscapes["file"][soundscapes["site"] == ""]):
+        notes.append(
+            f"{edition.soundscape_dir}/: the names of {len(siteless):,} files give no site: {listing(siteless, 3)}. "
+            "Each day or file of them is held out alone, so a run may be scored on a site that it trained on."
+        )
     scored = read_scored_classes(folder) or classes
     tables = recordings, taxonomy, soundscapes, windows
     return Competition(folder, edition, classes, scored, *tables, backgrounds, foreign, notes)
@@ -147,34 +148,51 @@ def _read_train_table(folder: Path, edition: Edition) -> pd.DataFrame:
     return table
 
 
-def _sub_folders(folder: Path) -> list[Path]:
-    children = [child for child in folder.iterdir() if child.is_dir() and not child.name.startswith((".", "__"))]
-    return sorted(child for child in children if child.name != SPECIES_FOLDERS.soundscape_dir)
-
-
-def _check_species_folders(folder: Path) -> None:
-    children = _sub_folders(folder)
+def _species_folders(folder: Path) -> list[Path]:
+    children = [
+        child
+        for child in sorted(folder.iterdir())
+        if child.is_dir() and not audio.is_system_folder(child.name)
+        if not child.name.startswith("__") and child.name != SPECIES_FOLDERS.soundscape_dir
+    ]
     with_audio = [child for child in children if any(audio.is_audio(file.name) for file in child.iterdir())]
     if len(with_audio) < max(2, len(children) / 2):
         raise KitError(
             f"{folder} is not a competition folder: it has no sample_submission.csv, train.csv or "
             "train_metadata.csv, and it is not a folder with audio directly in a sub-folder per species."
         )
+    return children
 
 
-def list_species_folders(folder: Path) -> tuple[pd.DataFrame, list[Path]]:
-    """A folder per species as a table of `primary_label` and `filename` (below `folder`), and its backgrounds."""
-    rows, backgrounds = [], []
-    for child in _sub_folders(folder):
-        if child.name.lower() in BACKGROUND_NAMES:
-            backgrounds += audio.audio_in(child)
-        else:
-            rows += [(child.name, f"{child.name}/{name}") for name in audio_names(child)]
-    return pd.DataFrame(rows, columns=["primary_label", "filename"], dtype=object), backgrounds
+def _list_species_folders(folder: Path, notes: list[str]) -> tuple[pd.DataFrame, list[Path]]:
+    """A folder per species as a training table, and its backgrounds."""
+    children = _species_folders(folder)
+    alone = ClassFinder({child.name: () for child in children if "," not in child.name})
+    rows, backgrounds, negatives = [], [], []
+    for child in children:
+        names = [name.strip() for name in child.name.split(",") if name.strip()]
+        # "Robin,Wren" is BirdNET's way to list two species, but "Warbler, Yellow" is one.
+        if child.name.count(",") == child.name.count(", ") and not any(map(alone.find, names)):
+            names = [child.name]
+        labels = [alone.spell(name) for name in names if not is_negative(name) and name.lower() not in BACKGROUND_NAMES]
+        for name in audio_names(child):
+            if any(map(is_negative, [child.name, *name.split("/")[:-1]])):
+                negatives.append(Path(child.name, name).parent.as_posix())
+            elif labels:
+                rows.append((labels[0], ";".join(labels[1:]), f"{child.name}/{name}"))
+            else:
+                backgrounds.append(child / name)
+    if negatives:
+        folders = listing(sorted(set(negatives)))
+        notes.append(f"{folders}: these {len(negatives):,} recordings are negative examples, and are not used.")
+    if backgrounds:
+        folders = listing(sorted({path.relative_to(folder).parts[0] for path in backgrounds}))
+        notes.append(f"{folders}: these {len(backgrounds):,} recordings are background, and no class.")
+    return pd.DataFrame(rows, columns=["primary_label", "secondary_labels", "filename"], dtype=object), backgrounds
 
 
 def _clean_recordings(
-    table: pd.DataFrame, folder: Path, edition: Edition, classes: list[str], notes: list[str]
+    table: pd.DataFrame, folder: Path, edition: Edition, finder: ClassFinder, notes: list[str]
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """`Competition.recordings`, and the `foreign_labels` among them. What is odd goes into `notes`."""
 
@@ -183,18 +201,22 @@ def _clean_recordings(
             notes.append(f"{edition.train_table if edition.year else folder.name}: {count:,} {text}.")
 
     text = table.reindex(columns=["secondary_labels", "author", "collection"], fill_value="")
-    primary, known = table["primary_label"].map(class_spelling(classes)), set(classes)
+    primary = table["primary_label"].map(cache(finder.spell))
+    known = set(finder.classes)
     source = folder / edition.train_table
     names = [relative_name(name, f"{source}, line {line}") for line, name in table["filename"].items()]
     names = [name if "/" in name else f"{relative_name(label, source)}/{name}" for name, label in zip(names, primary)]
     names = _as_on_disk(names, folder / edition.audio_dir)
-    listed, root = parse_labels(text["secondary_labels"], classes), str(folder / edition.audio_dir)
+    listed = parse_labels(text["secondary_labels"], finder)
+    root = str(folder / edition.audio_dir)
     columns = {
         "filename": names,
         "path": [root + os.sep + name for name in names],
         "id": [recording_id(name) for name in names],
         "primary_label": primary,
-        "secondary_labels": [tuple(n for n in row if n in known and n != own) for row, own in zip(listed, primary)],
+        "secondary_labels": [
+            tuple(name for name in row if name in known and name != label) for row, label in zip(listed, primary)
+        ],
         "author": text["author"],
         "collection": text["collection"],
     }
@@ -206,8 +228,8 @@ def _clean_recordings(
 
     foreign = sorted({name for row in listed for name in row} - known)
     note(len(foreign), f"secondary labels are outside the class list and are dropped: {listing(foreign)}")
-    note(sum(own in row for row, own in zip(listed, primary)), "rows repeat their primary label as a secondary one")
-    outside = ~primary.isin(classes)
+    note(sum(label in row for row, label in zip(listed, primary)), "rows repeat their primary label as a secondary one")
+    outside = ~primary.isin(known)
     strangers = sorted(set(primary[outside]))
     note(outside.sum(), f"rows are dropped, their label being outside the class list: {listing(strangers)}")
     repeated = recordings.duplicated(["filename", "primary_label"])
@@ -215,12 +237,14 @@ def _clean_recordings(
     recordings = recordings[~outside & ~repeated].reset_index(drop=True)
 
     if len(table):
-        counts = recordings["primary_label"].value_counts().reindex(classes, fill_value=0)
-        without, single = counts.index[counts == 0], counts.index[counts == 1]
+        counts = recordings["primary_label"].value_counts().reindex(finder.classes, fill_value=0)
+        without = counts.index[counts == 0]
+        single = counts.index[counts == 1]
         note(len(without), f"classes have no recording: {listing(without)}")
         note(len(single), f"classes have one recording, which stays in training: {listing(single)}")
     note(recordings["id"].duplicated().sum(), "file names occur more than once; the copies share a fold")
-    note(recordings["latitude"].isna().sum() * ("latitude" in table), "recordings have no coordinates")
+    if "latitude" in table:
+        note(recordings["latitude"].isna().sum(), "recordings have no coordinates")
     note((recordings["collection"] == "CSA").sum(), "CSA recordings may hold human speech; they are used as they are")
     return recordings, dict.fromkeys([*strangers, *foreign], edition.train_table)
 
@@ -232,8 +256,13 @@ def _as_on_disk(names: list[str], folder: Path) -> list[str]:
     return [on_disk.get(folded(name), name) if name in lost else name for name in names]
 
 
+def _names(taxonomy: pd.DataFrame) -> dict[str, list[str]]:
+    return dict(zip(taxonomy.index, taxonomy[["common_name", "scientific_name"]].to_numpy().tolist()))
+
+
 def _taxonomy(table: pd.DataFrame, classes: list[str], edition: Edition) -> pd.DataFrame:
-    named = table.set_index(table["primary_label"].map(class_spelling(classes)).rename("class"))
+    by_code = ClassFinder(dict.fromkeys(classes, ()))
+    named = table.set_index(table["primary_label"].map(by_code.spell).rename("class"))
     taxonomy = named[~named.index.duplicated()].reindex(index=classes, columns=_NAME_COLUMNS).astype(object).fillna("")
     # Until 2024 every class was a bird.
     taxon = "Aves" if 0 < edition.year <= 2024 else "Unknown"

@@ -1,44 +1,79 @@
 """Tables of calls that lie beside their recordings: Raven's, Audacity's, BirdNET's, the kit's own, and plain ones."""
 
 import contextlib
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath, PureWindowsPath
 
 import pandas as pd
 
-from kitlib.base.errors import KitError, listing
+from kitlib.base.errors import AudioError, KitError, listing
 from kitlib.files import audio
 from kitlib.files.decoders import MAX_HOURS
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import MissingColumn, folded, read_table, refuse_cells, seconds
 
 POINT_MARGIN_S = 1.5  # a point label stands for this much on either side
-_TIME_COLUMNS = (
-    ["begin_time_(s)", "end_time_(s)"],
-    ["start_(s)", "end_(s)"],
-    ["start", "end"],
-    ["start_time", "end_time"],
-    ["offset", "duration"],
-    ["time"],
-    ["time_(s)"],
+# Columns, as `_column_name` spells them. Of several, the first counts.
+_STARTS = ("begin_time", "start", "start_time", "begin", "onset", "offset", "time")
+_ENDS = ("end_time", "end", "stop", "stop_time")
+_LENGTHS = ("duration", "delta_time", "length", "dur")
+_FILES = ("begin_path", "begin_file", "filepath", "file", "filename", "in_file", "file_path", "file_name", "path",
+          "sound_files", "audio_file", "recording")  # fmt: skip
+_SPECIES = re.compile(
+    r"(species|taxon|class|scientific|common|english|latin)(_?(name|code|id))?|(sci|com|bird)_?name|(e_?bird|alpha)_code"
+    r"|(primary_)?labels?|annotations?|tags?|birds?|top1_?match|(manual|auto)_id"
 )
-_FILE_COLUMNS = ("begin_path", "begin_file", "filepath", "file", "filename", "in_file")
-_LABEL_COLUMNS = re.compile(r"species(_code)?|(scientific|common)_name|class|(primary_)?labels?|annotation|tags")
-# These are read even where no recording has their name, since their rows name recordings.
+_FURTHER_SPECIES = re.compile(r"(secondary|other|background)_(labels?|species)|(species|label)_?\d")
+_SCORE = re.compile(r"(.*_)?(conf(idence)?|prob(a|ability)?|score|logit|likelihood)s?(_.*|\d+)?")
+# As in "Robin (0.93)", "Robin 93%", or BirdNET's fourth cell.
+_SCORE_IN_LABEL = re.compile(r"[\s_:,;(\[]+([01][.,]\d+|[\d.,]+ ?%)[)\]]?$")
+# These are read even where no recording has their name and they name no species, since their rows name recordings.
 _OF_MANY_FILES = re.compile(r"(.*\.selections|birdnet_(selectiontable|combinedtable|kaleidoscope)|detections)\.\w+")
 _AUDACITY_ROW = re.compile(r'[\s"]*\d[\d.,eE+-]*[ "]*\t[ "]*\d[\d.,eE+-]*[\s"]')
 # A cell that could be a time. UTF-16 hides its cells between zeros.
 _TIME_CELL = re.compile(r"(^|[,;\t|])[ \"]*\d[\d.:]*[ \"]*($|[,;\t|])|\0", re.MULTILINE)
 
 
+@dataclass
+class FoundCalls:
+    """What the tables of a folder say, and what of them is not used.
+
+    Attributes
+    ----------
+    calls : by recording and table, a row per call, by line number: `start` and `end` in seconds, equal for a point;
+        `names`, a tuple of the cells that may name the species; and `by_model`, true for a detection.
+    with_detections : the tables that hold a model's detections.
+    doubts : by what there is to say of them, the tables that the user should hear of.
+    """
+
+    calls: dict[Path, dict[Path, pd.DataFrame]] = field(default_factory=dict)
+    with_detections: list[Path] = field(default_factory=list)
+    doubts: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def remarks(self, folder: Path) -> list[str]:
+        return [f"{doubt}: {listing(tables)}".replace(f"{folder}{os.sep}", "") for doubt, tables in self.doubts.items()]
+
+
 def annotated_files(folder: StrPath) -> dict[Path, dict[Path, pd.DataFrame]]:
-    """The audio files of a folder, each with its `find_calls`, which are empty if no table lists it."""
+    """The audio files of a folder, each with its calls by table. Detections count. Unused tables are printed."""
+    folder = Path(folder).expanduser()
     recordings = audio.find_audio(folder)
-    calls = find_calls(recordings, audio.files_in(Path(folder).expanduser()))
-    return {path: calls.get(path, {}) for path in recordings}
+    found = find_calls(recordings, audio.files_in(folder))
+    for remark in found.remarks(folder):
+        print(f"{folder}: {remark}.")
+    return {path: found.calls.get(path, {}) for path in recordings}
+
+
+def length_of(recording: Path) -> float:
+    """In seconds. A file that cannot be read is reported where it is used, and sets no limit here."""
+    with contextlib.suppress(AudioError):
+        return audio.duration(recording)
+    return math.inf
 
 
 def call_spans(tables: Iterable[pd.DataFrame]) -> list[tuple[float, float]]:
@@ -47,24 +82,69 @@ def call_spans(tables: Iterable[pd.DataFrame]) -> list[tuple[float, float]]:
     return [(start, end) if end > start else (start - POINT_MARGIN_S, end + POINT_MARGIN_S) for start, end in spans]
 
 
-def find_calls(recordings: Iterable[Path], files: Iterable[Path]) -> dict[Path, dict[Path, pd.DataFrame]]:
-    """By recording and table, the rows of `read_calls` that the tables among `files` have for it."""
-    named, found = defaultdict(list), defaultdict[Path, dict](dict)
+def find_calls(
+    recordings: Iterable[Path], files: Iterable[Path], for_labels: bool = False, with_detections: bool = True
+) -> FoundCalls:
+    """The calls that the tables among `files` list for `recordings`.
+
+    `for_labels` leaves out the tables that name no species. Without `with_detections`, those of nothing else go too.
+    """
+    named = defaultdict(list)
     for path in recordings:
         for name in {folded(path.name), folded(path.stem)}:
             named[name].append(path)
-    for table in (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".txt")):
-        own = next((named[name] for name in _recording_names(table) if name in named), [])
-        if not (own or _OF_MANY_FILES.fullmatch(table.name.lower())) or (calls := read_calls(table)) is None:
+    found = FoundCalls()
+    for path in (path for path in files if path.suffix.lower() in (".csv", ".tsv", ".txt")):
+        namesakes = next((named[name] for name in _recording_names(path) if name in named), [])
+        expected = bool(namesakes or _OF_MANY_FILES.fullmatch(path.name.lower()))
+        try:
+            table = _read_rows(path)
+        except KitError:
+            if expected:
+                raise
+            found.doubts["these tables are not used, since they cannot be read as lists of calls"].append(str(path))
             continue
-        for file, rows in calls.groupby("file"):
-            place = PureWindowsPath(file)  # takes either slash
-            listed = named.get(folded(place.name), [])
-            # The table's own name counts, unless its rows name other recordings. Its one may have been renamed since.
-            by_name = own and len(rows) == len(calls) and (not listed or own[0] in listed)
-            for path in _nearest(own, table, table) if by_name else _nearest(listed, place, table):
-                found[path][table] = pd.concat([found[path].get(table), rows])
+        if table is None:
+            continue
+        by_model = _by_model(table)
+        if by_model.any():
+            found.with_detections.append(path)
+            if by_model.all() and not with_detections:
+                continue
+        has_species = any(map(_SPECIES.fullmatch, table))
+        if not (expected or (set(_FILES) & set(table) and (has_species or by_model.any()))):
+            found.doubts["these tables are not used, since they match no recording"].append(str(path))
+        elif for_labels and len(table) and not has_species:
+            found.doubts["these tables are not used, since they have no column such as Species"].append(str(path))
+        else:
+            _add_calls(found, path, _calls(table.assign(by_model=by_model)), named, namesakes)
+            if for_labels and "top1match" in table and not by_model.any():
+                found.doubts["TOP1MATCH is a classifier's guess, and counts as a label in"].append(str(path))
     return found
+
+
+def _add_calls(
+    found: FoundCalls, table: Path, calls: pd.DataFrame, named: dict[str, list[Path]], namesakes: list[Path]
+) -> None:
+    """Give each of a table's rows to its recording. `namesakes` are the recordings that have the table's name."""
+    for file, rows in calls.groupby("file"):
+        place = PureWindowsPath(file)  # takes either slash
+        listed = named.get(folded(place.name)) or named.get(folded(place.stem), [])
+        # The table's own name counts, unless its rows name other recordings. Its one may have been renamed since.
+        by_name = namesakes and len(rows) == len(calls) and (not listed or namesakes[0] in listed)
+        recordings = _nearest(namesakes, table, table) if by_name else _nearest(listed, place, table)
+        if not recordings:
+            found.doubts["these rows are not used, since they match no recording"].append(f"{table} ({place.name})")
+        for recording in recordings:
+            length = length_of(recording)
+            late = rows[(rows["start"] >= length) & (rows["end"] > length)]
+            if len(late):
+                raise KitError(
+                    f"{table}, line {late.index[0]}: a call starts at {late['start'].iloc[0]:g} s, "
+                    f"but {recording.name} ends at {length:g} s. Times must be seconds from the start of that file."
+                )
+            tables = found.calls.setdefault(recording, {})
+            tables[table] = pd.concat([tables.get(table), rows])
 
 
 def _recording_names(table: Path) -> Iterator[str]:
@@ -88,64 +168,112 @@ def _nearest(paths: list[Path], place: PurePath, table: Path) -> list[Path]:
     return nearest
 
 
-def read_calls(path: Path) -> pd.DataFrame | None:
-    """A row per call, by line number, or None for notes and an AudioMoth's GPS log, which list no calls.
+def _column_name(heading: str) -> str:
+    """`Begin Time (s)`, R's `Begin.Time..s.` and `BeginTime` are all `begin_time`. Other units than seconds stay."""
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", heading).strip("_").lower()
+    return re.sub(r"(_in)?_(s|secs?|seconds)$", "", words)
 
-    Returns
-    -------
-    `start` and `end` in seconds, equal for a point; `names`, a tuple of the cells that may name the species; and the
-    `file` that the row names, if any.
-    """
+
+def _read_rows(path: Path) -> pd.DataFrame | None:
+    """A table of calls as text, or None for notes and an AudioMoth's GPS log, which list no calls."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         head = file.read(1 << 16)
     if not head and re.search(r"selection|\.results\.csv", path.name.lower()):  # only Audacity writes no header
         raise KitError(f"{path} is empty, without even a header. Export it again, or delete it.")
     if _AUDACITY_ROW.match(head + "\n"):
-        return _calls(_read_audacity(path), "start", "end")
-    for columns in _TIME_COLUMNS:
+        return _read_audacity(path)
+    for start in _STARTS:
         with contextlib.suppress(MissingColumn):
-            return _calls(read_table(path, columns, free_text=True), columns[0], columns[-1])
+            return read_table(path, [start], free_text=True, column_name=_column_name)
     if "PPS_NUMBER" in head or not _TIME_CELL.search(head):
         return None
     raise KitError(
         f"{path} should list the calls in the recording of its name, as UTF-8 text from Raven, Audacity or BirdNET, "
-        "or in the columns start and end, or time. If it lists no calls, move it or rename it."
+        "or in the columns start and end, or time, in seconds. If it lists no calls, move it or rename it."
     )
 
 
 def _read_audacity(path: Path) -> pd.DataFrame:
     """It has no header and no quoting. A line that starts with a backslash gives the frequencies of the one above."""
     lines = enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1)
-    rows = {number: f"{line}\t\t".split("\t")[:3] for number, line in lines if line.strip()[:1] not in ("", "\\")}
-    table = pd.DataFrame(list(rows.values()), list(rows), ["start", "end", "label"], object).map(
-        lambda cell: cell.strip().strip('"')
-    )
-    table["label"] = table["label"].str.replace(r" \([01]\.\d+\)$", "", regex=True)  # the kit's probability
+    rows = {
+        number: [cell.strip() for cell in f"{line}\t\t".replace('"', "").split("\t", 2)]
+        for number, line in lines
+        if line.strip(' \t"')[:1] not in ("", "\\")
+    }
+    table = pd.DataFrame(list(rows.values()), list(rows), ["start", "end", "label"], object)
     table.attrs = {"path": str(path), "separator": "\t"}
+    # Other programs write such rows too, with a value or a duration where Audacity has the end and the label.
+    further_cells = table["label"].str.replace(_SCORE_IN_LABEL, "", regex=True).str.contains(r"\t|^\d+[.,]\d+$")
+    remedy = "Add a header that names the columns: start, end or duration, and label"
+    refuse_cells(table, "label", further_cells, f"is not one label, as Audacity writes it. {remedy}")
     return table
 
 
-def _calls(table: pd.DataFrame, first: str, last: str) -> pd.DataFrame:
-    start, end = seconds(table, first), seconds(table, last)
-    end = start + end if last == "duration" else end
+def _by_model(table: pd.DataFrame) -> pd.Series:
+    """A mask of the rows that are detections. Those that a person adds to a model's table have no score."""
+    by_model = pd.Series(False, table.index)
+    for column in table:
+        if _SCORE.fullmatch(column):
+            by_model |= table[column].str.match(r"[-+\N{MINUS SIGN}]?[.,]?\d").astype(bool)
+        elif _SPECIES.fullmatch(column):
+            by_model |= table[column].map(_SCORE_IN_LABEL.search).notna()
+    # Kaleidoscope keeps a person's verdict beside its classifier's.
+    if "manual_id" in table:
+        return (table["manual_id"] == "") & (by_model | ("top1match" in table or "auto_id" in table))
+    return by_model | ("auto_id" in table)
+
+
+def _calls(table: pd.DataFrame) -> pd.DataFrame:
+    """The rows that `FoundCalls` describes, with the `file` that each names, if any."""
+    files = _files(table)
+    start, end = _times(table, several_files=files.nunique() > 1)
+    cells = table[[column for column in table if _SPECIES.fullmatch(column)]]
+    names = [tuple(_SCORE_IN_LABEL.sub("", cell) for cell in row if cell) for row in cells.to_numpy()]
+    if "manual_id" in table:
+        names = [(verdict,) if verdict else others for verdict, others in zip(table["manual_id"], names)]
+    calls = table[["by_model"]].assign(start=start, end=end, file=files, names=pd.Series(names, table.index, object))
+    further = [
+        table[column].str.replace(r"[\[\]']", "", regex=True) for column in filter(_FURTHER_SPECIES.fullmatch, table)
+    ]
+    return pd.concat([calls, *(calls.assign(names=list(zip(more)))[more != ""] for more in further)])
+
+
+def _times(table: pd.DataFrame, several_files: bool) -> tuple[pd.Series, pd.Series]:
+    """Where each call starts and ends, in seconds from the start of its file."""
+    path = table.attrs["path"]
+    first = next(column for column in _STARTS if column in table)
+    ends = (*_ENDS, "offset") if first == "onset" else _ENDS
+    last = next((column for column in (*ends, *_LENGTHS) if column in table), first)
+    if last == first and (first != "time" or any(column.startswith((*_ENDS, *_LENGTHS)) for column in table)):
+        raise KitError(
+            f"{path} has the column {first}, but no end or duration in seconds. It has {listing(table, 20)}."
+        )
+    start = seconds(table, first)
+    end = seconds(table, last)
+    if last in _LENGTHS:
+        end += start
     refuse_cells(table, last, end < start, "is before its start")
-    if "file_offset_(s)" in table:  # Raven's own times run on through a sequence of files
-        shift = seconds(table, "file_offset_(s)") - start
-        start, end = start + shift, end + shift
+    if "file_offset" in table:
+        offset = seconds(table, "file_offset")
+        end += offset - start
+        start = offset
+    elif several_files and first == "begin_time" and "selection" in table:
+        raise KitError(f"{path}: Raven's times run on through several files. Add its measurement File Offset (s).")
     refuse_cells(table, last, end > MAX_HOURS * 3600, f"is after the limit of {MAX_HOURS} hours")
-    cells = table[[name for name in table if _LABEL_COLUMNS.fullmatch(name)]].to_numpy()
-    names = pd.Series([tuple(filter(None, row)) for row in cells], table.index, object)
-    return pd.DataFrame({"start": start, "end": end, "names": names, "file": _files(table)})
+    return start, end
 
 
-def _files(table: pd.DataFrame) -> pd.Series | str:
+def _files(table: pd.DataFrame) -> pd.Series:
     """The file that each row names. One that was added by hand may name none."""
-    column = next((name for name in _FILE_COLUMNS if name in table), None)
-    named = set(table[column]) - {""} if column else set()
-    if not column or len(named) < 2:
-        return max(named, default="")
-    refuse_cells(table, column, table[column] == "", "is empty, and the table is about several files")
-    return table[column]
+    column = next((name for name in _FILES if name in table and table[name].any()), "")
+    files = table[column] if column else pd.Series("", table.index)
+    if "folder" in table and column == "in_file":  # Kaleidoscope
+        files = (table["folder"] + "/" + files).str.lstrip("/").where(files != "", "")
+    named = set(files) - {""}
+    if len(named) > 1:
+        refuse_cells(table, column, files == "", "is empty, and the table is about several files")
+    return files.replace("", max(named, default=""))
 
 
 def free_stretches(calls: Iterable[tuple[float, float]], duration_s: float) -> list[tuple[float, float]]:

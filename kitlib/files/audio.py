@@ -25,6 +25,13 @@ _OTHER_NAME = re.compile(
     r".*\.(txt|[ct]sv|md|log|json|xml|ya?ml|ini|db|sqlite.*|kml|gpx|png|jpe?g|gif|pdf|html?|xlsx?|docx?|py|ipynb)",
     re.IGNORECASE,
 )
+# Hidden folders, and the bins, snapshots and indexes of Windows, macOS, Linux, Android and network drives.
+_SYSTEM_FOLDER = re.compile(
+    r"\..*|[#$@~_]?recycle[dr]?([ ._]?bin)?|[#@~](recently-)?snapshots?|@(eadir|sharebin|tmp|transcode|__thumb|syno.*)"
+    r"|system volume information|__macosx|lost\+found|lost\.dir|found\.\d{3}|trashbox|network trash folder"
+    r"|temporary items",
+    re.IGNORECASE | re.DOTALL,
+)
 _BLOCK_SAMPLES = 1 << 21
 _RESAMPLER_RUN_UP_S = 0.05
 # Float files may hold integer-scaled samples; anything far above that would overflow the spectrogram.
@@ -42,13 +49,21 @@ def could_be_audio(name: str) -> bool:
     return not _OTHER_NAME.fullmatch(name)
 
 
+def is_system_folder(name: str) -> bool:
+    """Whether a folder is hidden, or is a recycle bin or another that a system keeps for itself."""
+    return bool(_SYSTEM_FOLDER.fullmatch(name))
+
+
 def files_in(folder: StrPath) -> list[Path]:
-    """The files in and below a folder, sorted, but for hidden ones. Empty if there is no such folder."""
-    found, visited = [], set()
+    """The files in and below a folder, sorted, but for hidden ones and system folders. Empty if there is no folder."""
+    found = []
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(os.path.realpath(parent))
         folders[:] = sorted(
-            name for name in folders if name[0] != "." and os.path.realpath(Path(parent, name)) not in visited
+            name
+            for name in folders
+            if not is_system_folder(name) and os.path.realpath(Path(parent, name)) not in visited
         )
         found += [Path(parent, name) for name in names if name[0] != "."]
     return sorted(found)

@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +23,23 @@ class MissingColumn(KitError):
     """A table has no header with the columns that were asked for."""
 
 
+def _key(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.lower())
+
+
 def read_table(
-    path: StrPath, required: Sequence[str], keep_case: bool = False, free_text: bool = False, whole: bool = False
+    path: StrPath,
+    required: Sequence[str],
+    keep_case: bool = False,
+    free_text: bool = False,
+    whole: bool = False,
+    column_name: Callable[[str], str] = _key,
 ) -> pd.DataFrame:
     """Read a delimited UTF-8 table with every cell as text, as typed but for surrounding space.
 
     The header is the first line that has the `required` columns, under any separator and in any letter case.
-    Column names come back in lower case with underscores; with `keep_case` only the required ones do.
+    Column names come back in lower case with underscores, or as `column_name` spells them. With `keep_case` only the
+    required ones do.
     The index holds line numbers, and `attrs["path"]` the file, for error messages.
     With `free_text`, the remarks that Raven writes stop nothing: in the system's encoding, and with bare quotes.
     With `whole`, columns without a name stay, so that `update_table` can write all of it back.
@@ -39,7 +49,7 @@ def read_table(
         if path.stat().st_size > MAX_BYTES:
             raise KitError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB for a table.")
         with path.open(encoding="utf-8-sig", errors="replace" if free_text else "strict", newline="") as file:
-            skipped, separator, typed = _find_header(path, file, required)
+            skipped, separator, typed = _find_header(path, file, required, column_name)
             bare = '"' if free_text and separator == "\t" else ""
             reader = csv.reader(
                 file, delimiter=separator, quotechar=None if bare else '"', skipinitialspace=True, strict=True
@@ -60,7 +70,7 @@ def read_table(
         raise KitError(f"{path} cannot be read: {error.strerror}.") from error
     except csv.Error as error:
         raise KitError(f"{path} is not a well-formed table: {error}. Is a quote left open?") from error
-    names = [name if keep_case and _key(name) not in required else _key(name) for name in typed]
+    names = [name if keep_case and column_name(name) not in required else column_name(name) for name in typed]
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=names, dtype=object)
     if whole:
         table.columns = [name or " " * (number + 1) for number, name in enumerate(names)]
@@ -76,16 +86,14 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.lower())
-
-
-def _find_header(path: Path, lines: Iterable[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
+def _find_header(
+    path: Path, lines: Iterable[str], required: Sequence[str], column_name: Callable[[str], str]
+) -> tuple[int, str, list[str]]:
     fewest_missing = list(required)
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
         for separator in _SEPARATORS:
             names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            missing = [name for name in required if name not in map(_key, names)]
+            missing = [name for name in required if name not in map(column_name, names)]
             if not missing:
                 return number, separator, names
             fewest_missing = min(fewest_missing, missing, key=len)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kitlib.base.errors import KitError
-from kitlib.competition.labels import class_spelling
 from kitlib.competition.reader import Competition
+from kitlib.competition.species import ClassFinder
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells
 
@@ -25,7 +25,7 @@ def read_class_map(class_map: StrPath | Mapping[str, int], competition: Competit
         refuse_cells(table, "index", ~((indices >= 0) & (indices % 1 == 0)), "is not a whole number from 0")
         refuse_cells(table, "class", table["class"].duplicated(), "is listed twice")
         class_map = dict(zip(table["class"], indices))
-    spell = class_spelling(competition.classes)
+    spell = ClassFinder(competition.names).spell
     columns = {spell(str(name)): int(index) for name, index in class_map.items()}
     return {name: columns[name] for name in competition.classes if name in columns}
 
@@ -43,7 +43,8 @@ def read_labels(path: StrPath, outputs: int) -> list[list[str]]:
         raise KitError(f"{path} cannot be read as UTF-8 text: {error}") from error
     cells = csv.reader(re.sub("[;\t]", ",", line) for line in lines)
     rows = [[name.strip() for cell in row for name in (*cell.split("_"), cell.replace("_", " "))] for row in cells]
-    above, rows = rows[: max(0, len(rows) - outputs)], rows[-outputs:]
+    above = rows[: max(0, len(rows) - outputs)]
+    rows = rows[-outputs:]
     is_species = any(_BINOMIAL.fullmatch(name) and not name.endswith(" name") for row in above for name in row)
     if len(rows) < outputs or len(above) > 1 or is_species:
         raise KitError(
@@ -61,16 +62,17 @@ def match_labels(labels: list[list[str]], competition: Competition) -> tuple[dic
 
     A relative is of the same genus, and no class of the competition itself.
     """
-    column_of = {name.casefold(): column for column, names in enumerate(labels) for name in names if name}
-    columns, taxonomy = {}, competition.taxonomy.loc[competition.classes]
-    for code, scientific, common in taxonomy[["scientific_name", "common_name"]].itertuples():
-        # A code of digits is a taxon's id, and could be taken for a row's number.
-        names = [name.casefold() for name in (scientific, code, common) if not name.isdigit()]
-        if found := [column_of[name] for name in names if name in column_of]:
-            columns[code] = found[0]
+    by_scientific_name = {code: ["", scientific] for code, (_, scientific) in competition.names.items()}
+    found: dict[str, int] = {}
+    # The later match wins: a retrained output over the first, and a scientific name or code over a common name.
+    for finder in map(ClassFinder, (competition.names, by_scientific_name)):
+        for column, names in enumerate(labels):
+            # A code of digits is a taxon's id, and could be taken for a row's number.
+            found |= {code: column for name in names if not name.isdigit() for code in finder.fitting(name)}
+    columns = {code: found[code] for code in competition.classes if code in found}
     by_genus = defaultdict(list)
     for column in sorted(set(range(len(labels))) - set(columns.values())):
         for genus in {name.split()[0] for name in labels[column] if _BINOMIAL.fullmatch(name)}:
             by_genus[genus].append(column)
-    genera = taxonomy["scientific_name"].drop(list(columns)).str.partition(" ").get(0, {})
+    genera = competition.taxonomy["scientific_name"].drop(list(columns)).str.partition(" ").get(0, {})
     return columns, {code: by_genus[genus] for code, genus in genera.items() if genus in by_genus}

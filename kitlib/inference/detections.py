@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,29 +11,28 @@ import pandas as pd
 
 from kitlib.base.errors import AudioError, KitError, check_choice
 from kitlib.base.settings import Share, checked
+from kitlib.competition.species import ClassFinder
 from kitlib.files.audio import RATE
 from kitlib.files.decoders import open_audio
 from kitlib.files.storage import StrPath, write_text
-from kitlib.files.tables import folded, table_text
+from kitlib.files.tables import table_text
 
 DEFAULT_THRESHOLD = 0.5
 _PLACE = ["file", "start", "end"]
 
 
-def by_class(
-    thresholds: Mapping[str, float], classes: Iterable[str], names: Mapping[str, str], others: float
-) -> np.ndarray:
-    """A threshold for each of `classes`, from those that are given by code or common name."""
-    lowest = dict.fromkeys(classes, checked("threshold", others, Share))
-    codes = {name: code for code, name in names.items() if code in lowest} | {code: code for code in lowest}
-    spelling, given = {folded(name): name for name in codes}, set()
+def class_thresholds(thresholds: Mapping[str, float], names: Mapping[str, Sequence[str]], others: float) -> np.ndarray:
+    """A threshold for each class of `names`, from those that are given by any of their names."""
+    lowest = dict.fromkeys(names, checked("threshold", others, Share))
+    finder = ClassFinder(names)
+    given: set[str] = set()
     for name, value in thresholds.items():
-        name = name if name in codes else spelling.get(folded(str(name)), name)
-        check_choice("class", name, codes)
-        if codes[name] in given:
+        if not (codes := finder.fitting(str(name))):
+            check_choice("class", name, [*names, *(other for row in names.values() for other in row if other)])
+        if given.intersection(codes):
             raise KitError(f"The class {name!r} has two thresholds, under two names or spellings.")
-        given.add(codes[name])
-        lowest[codes[name]] = checked(f"The threshold of {name}", value, Share)
+        given.update(codes)
+        lowest |= dict.fromkeys(codes, checked(f"The threshold of {name}", value, Share))
     return np.array(list(lowest.values()))
 
 
@@ -76,8 +75,10 @@ def export_detections(
     """
     common = dict(table.attrs.get("names", {}) if names is None else names)
     some, others = (threshold, DEFAULT_THRESHOLD) if isinstance(threshold, Mapping | pd.Series) else ({}, threshold)
-    found = find_detections(table, by_class(dict(some), table.columns.difference(_PLACE, False), common, others), merge)
-    exports, counts = label_files(found, table["file"].unique(), folder, common), found["file"].value_counts()
+    classes = {code: [common.get(code, "")] for code in table.columns.difference(_PLACE, sort=False)}
+    found = find_detections(table, class_thresholds(dict(some), classes, others), merge)
+    exports = label_files(found, table["file"].unique(), folder, common)
+    counts = found["file"].value_counts()
     write_exports({path: text for pair in exports.values() for path, text in pair.items()}, overwrite)
     rows = [(file, counts.get(file, 0), *pair) for file, pair in exports.items()]
     return pd.DataFrame(rows, columns=["file", "detections", "raven", "audacity"])
@@ -90,12 +91,14 @@ def label_files(
     sources = {file: Path(os.path.normpath(Path(file).absolute())) for file in files}
     root = os.path.commonpath([path.parent for path in sources.values()]) if sources else ""
     found = found.assign(name=[_one_line(names.get(code, code)) for code in found["class"]])
-    rows_of, exports = found.groupby("file").indices, {}
+    rows_of = found.groupby("file").indices
+    exports = {}
     for file, source in sources.items():
-        own, stem = found.iloc[rows_of.get(file, [])], Path(folder).expanduser() / source.relative_to(root)
-        starts, ends = ([np.format_float_positional(time, trim="0") for time in own[side]] for side in _PLACE[1:])
+        rows = found.iloc[rows_of.get(file, [])]
+        stem = Path(folder).expanduser() / source.relative_to(root)
+        starts, ends = ([np.format_float_positional(time, trim="0") for time in rows[side]] for side in _PLACE[1:])
         selections = {
-            "Selection": range(1, len(own) + 1),
+            "Selection": range(1, len(rows) + 1),
             "View": "Spectrogram 1",
             "Channel": 1,
             "Begin Time (s)": starts,
@@ -104,11 +107,11 @@ def label_files(
             "High Freq (Hz)": _highest_frequency(source),
             "Begin Path": _one_line(source),
             "File Offset (s)": starts,
-            "Species Code": [_one_line(code) for code in own["class"]],
-            "Common Name": list(own["name"]),
-            "Confidence": list(own["probability"].round(4)),
+            "Species Code": [_one_line(code) for code in rows["class"]],
+            "Common Name": list(rows["name"]),
+            "Confidence": list(rows["probability"].round(4)),
         }
-        labels = map("{}\t{}\t{} ({:.2f})\n".format, starts, ends, own["name"], own["probability"])
+        labels = map("{}\t{}\t{} ({:.2f})\n".format, starts, ends, rows["name"], rows["probability"])
         raven = table_text(pd.DataFrame(selections), "\t")
         exports[file] = {Path(f"{stem}.selections.txt"): raven, Path(f"{stem}.labels.txt"): "".join(labels)}
     return exports

@@ -13,7 +13,7 @@ from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells, table_text, write_table
 from kitlib.inference.blend import Blend
-from kitlib.inference.detections import by_class, find_detections, label_files, write_exports
+from kitlib.inference.detections import class_thresholds, find_detections, label_files, write_exports
 from kitlib.inference.predict import as_bundle, score_files
 
 
@@ -31,8 +31,10 @@ def survey(
     The table `thresholds` replaces `threshold` for some classes. Only detections are held in memory, and the scores
     are kept in `folder`, so that no file is scored twice.
     """
-    bundle, failures = as_bundle(model), dict[str, str]()
-    blend, files = bundle.blend, audio.find_audio(paths, audio.could_be_audio)
+    bundle = as_bundle(model)
+    blend = bundle.blend
+    failures: dict[str, str] = {}
+    files = audio.find_audio(paths, audio.could_be_audio)
     lowest = _lowest(blend, checked("threshold", threshold, Share), thresholds)
     print(f"Scoring {len(files):,} files with {bundle}.", flush=True)
     tables = score_files(bundle, files, folder, failures)
@@ -43,7 +45,7 @@ def survey(
     texts = {path: text for pair in exports.values() for path, text in pair.items()}
     write_exports(texts | {folder / "detections.csv": table_text(_for_people(found, blend.names))}, overwrite)
     write_table(pd.DataFrame(failures.items(), columns=["file", "cause"]), folder / "skipped.csv")
-    skipped = f" {len(failures):,} files could not be read: see skipped.csv." * bool(failures)
+    skipped = f" {len(failures):,} files could not be read: see skipped.csv." if failures else ""
     return f"{len(found):,} detections in {len(scored):,} files are in {folder / 'detections.csv'}.{skipped}"
 
 
@@ -64,7 +66,8 @@ def _lowest(blend: Blend, others: float, path: StrPath | None) -> float | np.nda
     refuse_cells(table, "threshold", ~values.between(0, 1), "is not from 0 to 1")
     refuse_cells(table, "class", table["class"] == "", "is empty")
     refuse_cells(table, "class", table["class"].duplicated(), "has a threshold already")
+    names = {code: blend.names.get(code, []) for code in blend.classes}
     try:
-        return by_class(dict(zip(table["class"], values)), blend.classes, blend.common_names, others)
+        return class_thresholds(dict(zip(table["class"], values)), names, others)
     except KitError as error:
         raise KitError(f"{path}: {error}") from None

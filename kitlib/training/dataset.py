@@ -10,9 +10,10 @@ import pandas as pd
 from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.competition import geography
 from kitlib.competition.folds import Fold, held_out, seeded_sample, unseen
-from kitlib.competition.labels import class_spelling, label_matrix
+from kitlib.competition.labels import label_matrix
 from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition
+from kitlib.competition.species import ClassFinder
 from kitlib.competition.split import with_folds
 from kitlib.files.storage import StrPath, fingerprint
 from kitlib.files.tables import numbers, read_table, refuse_cells, seconds
@@ -157,7 +158,7 @@ def build_dataset(
 
 def allowed_classes(competition: Competition, recipe: Recipe) -> list[str]:
     """The competition's classes, or a specialist's: by the recipe's `classes`, `taxa` and `radius_km`."""
-    taxa, spell = competition.taxonomy["class_name"][competition.classes], class_spelling(competition.classes)
+    taxa, spell = competition.taxonomy["class_name"][competition.classes], ClassFinder(competition.names).spell
     named = {spell(name) for name in recipe.classes}
     for name in named:
         check_choice("class", name, competition.classes)

@@ -7,7 +7,7 @@ import soundfile
 
 import kitlib
 from kitlib import KitError, export_detections
-from kitlib.inference.detections import by_class, find_detections
+from kitlib.inference.detections import class_thresholds, find_detections
 
 
 @pytest.fixture
@@ -119,5 +119,5 @@ def test_from_audio_to_labels(trained, demo, tmp_path):
 
 
 def test_one_class_cannot_have_two_thresholds():
-    with pytest.raises(KitError, match="'Blackbird' has two thresholds"):
-        by_class({"blabir": 0.9, "blackbird": 0.2}, ["blabir"], {"blabir": "Blackbird"}, 0.5)
+    with pytest.raises(KitError, match="'blackbird' has two thresholds"):
+        class_thresholds({"blabir": 0.9, "blackbird": 0.2}, {"blabir": ["Blackbird"]}, 0.5)
