@@ -33,7 +33,7 @@ def open_workspace(
 def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Path]:
     """The bundle and the competition folder of the offline run: the attached ones on Kaggle, unless they are named."""
     work, bundle = _work_folder(""), input_path(bundle_dir)
-    if not bundle and mounts.attached():
+    if not bundle and mounts.on_kaggle():
         places = [place for folder in mounts.attached() for place in (folder, folder / "bundle")]
         bundles = [place for place in places if (place / "bundle.json").exists()]
         bundle = mounts.only(bundles, "bundle", "07_package makes one, and bundle_dir chooses among several.")
@@ -41,11 +41,11 @@ def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Pat
 
 
 def _work_folder(work_dir: StrPath) -> Path:
-    return Path(work_dir or (mounts.root() / "working" if mounts.attached() else "work")).expanduser().absolute()
+    return Path(work_dir or (mounts.root() / "working" if mounts.on_kaggle() else "work")).expanduser().absolute()
 
 
 def _data_folder(data_dir: StrPath, work: Path) -> Path:
-    if not data_dir and mounts.attached():
+    if not data_dir and mounts.on_kaggle():
         return mounts.only(mounts.competitions(), "competition", "Attach one, or set data_dir to its slug.")
     return input_path(data_dir) or make_demo(work / "demo-data")
 
@@ -78,7 +78,7 @@ def input_path(value: StrPath) -> Path | None:
     if str(value).startswith("hf://"):
         return hub.download(str(value))
     path = Path(value).expanduser()
-    return path if path.is_absolute() or path.exists() or not mounts.attached() else mounts.resolve(str(value))
+    return path if path.is_absolute() or path.exists() or not mounts.on_kaggle() else mounts.resolve(str(value))
 
 
 def default_recipe(competition: Competition) -> str:
@@ -88,7 +88,7 @@ def default_recipe(competition: Competition) -> str:
 
 def minutes_left() -> float:
     """Of a Kaggle session; infinite elsewhere."""
-    if not mounts.attached():
+    if not mounts.on_kaggle():
         return math.inf
     # The set-up cell notes the start, so that the runs of a sweep share one session.
     return max(1.0, SESSION_MINUTES - (time.time() - float(os.environ.get("KITLIB_SESSION_START", time.time()))) / 60)

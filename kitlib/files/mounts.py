@@ -15,9 +15,16 @@ def root() -> Path:
     return Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle"))
 
 
+def on_kaggle() -> bool:
+    """Whether this is Kaggle, or a trial's imitation of it. Colab mounts datasets in /kaggle/input too."""
+    is_announced = "KAGGLE_KERNEL_RUN_TYPE" in os.environ or "KITLIB_KAGGLE_ROOT" in os.environ
+    return is_announced and (root() / "working").is_dir()
+
+
 def scratch(folder: Path) -> Path:
     """Where to keep what can be made again: in `folder`, unless Kaggle would keep that as output or cannot write it."""
-    return Path(tempfile.gettempdir(), f"kitlib-{folder.name}") if folder.absolute().is_relative_to(root()) else folder
+    unfit = root() if on_kaggle() else root() / "input"
+    return Path(tempfile.gettempdir(), f"kitlib-{folder.name}") if folder.absolute().is_relative_to(unfit) else folder
 
 
 def attached() -> list[Path]:
@@ -25,7 +32,7 @@ def attached() -> list[Path]:
     inputs = root() / "input"
     older = [path for path in inputs.glob("*/") if path.name not in {place.split("/")[0] for place in _PLACES}]
     newer = [path for place in _PLACES for path in inputs.glob(place) if path.parent.name != "organizations"]
-    return sorted(older + newer)
+    return sorted(older + newer) if on_kaggle() else []
 
 
 def competitions() -> list[Path]:

@@ -8,7 +8,7 @@ from kitlib.ensemble.members import join_folds, named_groups
 from kitlib.files.annotations import annotated_files
 from kitlib.files.audio import files_in, find_audio
 from kitlib.inference.blend import Blend
-from kitlib.inference.run import Run, find_runs, runs_by_digest, runs_in
+from kitlib.inference.run import Run, runs_by_digest, runs_in
 
 Files = dict[str, Path]
 # Of a folder, only these travel. A run's probe.npz holds training audio.
@@ -59,13 +59,18 @@ def run_files(runs: Iterable[Run]) -> Files:
 
 def teacher_files(name: str, work: Path) -> Files:
     """Of the run or member of this name in a work folder, or of its "blend". Empty if there is none."""
-    if name == "blend" and (work / "blend.json").exists():
-        members = Blend.load(work / "blend.json").members
-        digests = {run: digest for member in members for run, digest in (member.scored_by | member.runs).items()}
-        return run_files(runs_by_digest(digests, find_runs(work))) | {"blend.json": work / "blend.json"}
     runs = [run for run in runs_in(work) if run.info.get("network")] if work.is_dir() else []
+    if name == "blend" and (work / "blend.json").exists():
+        return run_files(_blend_runs(Blend.load(work / "blend.json"), runs)) | {"blend.json": work / "blend.json"}
     known = name in {*join_folds(runs), *(run.name for run in runs)}
     return run_files(named_groups(runs, [name])[name]) if known else {}
+
+
+def _blend_runs(blend: Blend, runs: list[Run]) -> list[Run]:
+    """Its members' runs, and those that remain of its candidates, which teach the students of a fold."""
+    needed = {name: digest for member in blend.members for name, digest in (member.scored_by | member.runs).items()}
+    candidates = {digest for member in blend.candidates for digest in (member.scored_by | member.runs).values()}
+    return runs_by_digest(needed, runs) + [run for run in runs if run.digest in candidates]
 
 
 def pretrained_files(predictor: str, scratch: Path) -> Files:

@@ -41,7 +41,7 @@ def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir:
             failures.append(f"{name}: {infos[name]['error']}")
     if failures:
         report = "\n- ".join([f"{len(failures)} of {len(jobs)} runs failed; see {work_dir / 'sweep'}.", *failures])
-        if len(failures) == len(jobs) or not mounts.attached():
+        if len(failures) == len(jobs) or not mounts.on_kaggle():
             raise KitError(report)
         print(report, file=sys.stderr)
     columns = ["state", "fold", "seed", "steps", "train_seconds"] + ["error"] * bool(failures)

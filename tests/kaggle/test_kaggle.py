@@ -1,5 +1,6 @@
 """The guards between a workspace and Kaggle. test_kaggle_chain.py goes the whole way."""
 
+import dataclasses
 import json
 import runpy
 import shutil
@@ -37,6 +38,7 @@ def touch(folder, *names):
 def mount(request, tmp_path, monkeypatch):
     """Attaches an input with some files, in each layout."""
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    (tmp_path / "working").mkdir()
     return lambda kind, name, *files: touch(tmp_path / "input" / LAYOUTS[request.param](kind, name), *files)
 
 
@@ -106,8 +108,27 @@ def test_training_stops_before_the_session_ends(tmp_path, monkeypatch):
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setenv("KITLIB_SESSION_START", str(time.time() - 10 * 3600))
     assert workspace.minutes_left() == float("inf")
-    touch(tmp_path, "input/kitlib-library/kitlib.whl")
+    (tmp_path / "working").mkdir()
     assert workspace.minutes_left() == pytest.approx(90, abs=1)
+
+
+@pytest.mark.parametrize("has_working", [False, True])
+def test_colab_is_not_kaggle(demo, tmp_path, monkeypatch, has_working):
+    """It mounts datasets in /kaggle/input, and notebooks that came from Kaggle often make /kaggle/working."""
+    root = touch(tmp_path / "kaggle", "input/theirs/folds.csv", "input/theirs/bundle.json")
+    monkeypatch.chdir(tmp_path)
+    if has_working:
+        (root / "working").mkdir()
+        monkeypatch.setattr(mounts, "root", lambda: root)
+    else:
+        monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(root))
+    work = workspace.open_workspace(demo.folder, "")[1]
+    assert work == tmp_path / "work" and workspace.run_folders([], work) == [work]
+    assert workspace.submission_inputs("", demo.folder)[0] == work / "bundle"
+    assert not workspace.folds_table(work).exists() and workspace.minutes_left() == float("inf")
+    assert mounts.scratch(root / "working/cache") == root / "working/cache"
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Batch")
+    assert mounts.on_kaggle() == has_working
 
 
 def test_every_notebook_can_find_the_library():
@@ -332,6 +353,17 @@ def test_teachers_and_the_split_travel_from_the_work_folder(project, trained):
     assert files > shipped | {"blend.json"} and "kitlib-teachers" in parameters["run_dirs"][1]
     assert sent("notebooks/09_noisy_student.ipynb", {})[0] == files
     assert sent("notebooks/09_noisy_student.ipynb", {}, after=["me/search"])[0] == {"folds.csv"}
+
+
+def test_a_blend_takes_along_the_candidates_that_remain(trained, tmp_path):
+    work = shutil.copytree(trained / "runs", tmp_path / "runs").parent
+    blend = Blend.load(trained / "blend.json")
+    dataclasses.replace(blend, members=blend.members[:1], stages=blend.stages[:1]).save(work / "blend.json")
+    (chosen,) = blend.members[0].runs
+    (other,) = {"first", "second"} - {chosen}
+    assert {f"runs/{chosen}/model.onnx", f"runs/{other}/model.onnx"} < set(contents.teacher_files("blend", work))
+    shutil.rmtree(work / "runs" / other)
+    assert f"runs/{chosen}/model.onnx" in contents.teacher_files("blend", work)
 
 
 def test_an_outside_model_comes_from_a_file_a_hub_or_kaggle(project, mount, monkeypatch):

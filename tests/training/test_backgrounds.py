@@ -121,9 +121,11 @@ def test_salience_serves_a_later_kaggle_session_wherever_the_audio_is_mounted(tm
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     first, moved, work = two_calls(tmp_path / "input/old"), two_calls(tmp_path / "input/new"), tmp_path / "working"
+    work.mkdir()
     found = [ClipReader([], work).salience(first, whole) for whole in (False, True)]
     assert [stretches[-1, 1] for stretches in found] == [10, 40]
     shutil.move(work, tmp_path / "input/earlier-output")
+    work.mkdir()
     (tmp_path / "input/damaged").mkdir()
     (tmp_path / "input/damaged/salience.sqlite").write_text("half of a database")
     monkeypatch.setattr("kitlib.training.clips._excess", lambda _: np.ones(1))
