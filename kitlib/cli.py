@@ -7,8 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import nbformat
+
 import kitlib
 from kitlib.base.errors import KitError
+from kitlib.files.notebooks import note_project, read_notebook
 from kitlib.inference.detections import DEFAULT_THRESHOLD
 from kitlib.inference.survey import survey
 from kitlib.kaggle.publishing import publish
@@ -25,10 +28,15 @@ def init(folder: Path) -> None:
         target = folder / source.relative_to(templates())
         if os.path.lexists(target):
             print(f"kept  {target}")
+            continue
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if source.suffix == ".ipynb":
+            notebook = read_notebook(source)
+            note_project(notebook, str(folder.absolute()))
+            nbformat.write(notebook, target)
         else:
-            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
-            print(f"wrote {target}")
+        print(f"wrote {target}")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from kitlib.base.errors import KitError
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
 from kitlib.files import hub, mounts
 from kitlib.files.storage import StrPath, as_paths, atomic_file, plain_name, read_document, refuse_inside
 
 SESSION_MINUTES = 11.5 * 60  # Kaggle ends a session at 12 hours
+TRAINING_NOTEBOOK = "03_train.ipynb"
 
 
 def open_workspace(
@@ -115,6 +117,24 @@ def pseudo_labels_for(run: Path, work: Path) -> Path:
     names = {path.name for folder in (work, *mounts.attached()) for path in folder.glob("pseudo_labels-*")}
     numbers = [int(number) for name in names if (number := name.removeprefix("pseudo_labels-")).isdigit()]
     return earlier_result(f"pseudo_labels-{max(numbers)}" if numbers else "pseudo_labels", work)
+
+
+def training_notebook(notebook: StrPath, work: Path, project: StrPath = "") -> Path:
+    """The notebook that trains for sweeps and rounds: `notebook` if it is named, or else the project's 03_train.
+
+    A kernel is not told which file it runs. So this looks around the working directory, in the `project` that
+    `kitlib init` noted, and around `work`. A project's notebooks never fall back on the kit's own.
+    """
+    if named := input_path(notebook):
+        return named
+    folders = [Path.cwd(), *Path.cwd().parents, Path(project).absolute(), *work.parents, templates()]
+    if project:
+        folders = [folder for folder in folders if folder != templates()]
+    places = [Path.cwd(), *(folder / "notebooks" for folder in folders)]
+    for place in places:
+        if (place / TRAINING_NOTEBOOK).is_file():
+            return place / TRAINING_NOTEBOOK
+    raise KitError(f"There is no notebooks/{TRAINING_NOTEBOOK} in {project}. Set `notebook` to your training notebook.")
 
 
 def templates() -> Path:

@@ -1,5 +1,6 @@
 """Reading a notebook and its parameters, without running it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,28 @@ def read_notebook(path: Path) -> NotebookNode:
     notebook.metadata.pop("widgets", None)
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs, cell.execution_count = [], None
+            cell.update(outputs=[], execution_count=None)
     return notebook
 
 
-def parameter_cells(notebook: NotebookNode) -> list[int]:
-    tags = {"parameters", "injected-parameters"}
-    return [index for index, cell in enumerate(notebook.cells) if tags & set(cell.metadata.get("tags", []))]
+def tagged(notebook: NotebookNode, *tags: str) -> list[NotebookNode]:
+    """The cells that have any of these tags."""
+    return [cell for cell in notebook.cells if set(tags) & set(cell.metadata.get("tags", []))]
+
+
+def parameter_cells(notebook: NotebookNode) -> list[NotebookNode]:
+    return tagged(notebook, "parameters", "injected-parameters")
+
+
+def note_project(notebook: NotebookNode, project: str) -> None:
+    """Tell a notebook where its project is, if it has a cell for that."""
+    for cell in tagged(notebook, "project"):
+        cell.source = f"project = {json.dumps(project, ensure_ascii=False)}  # where `kitlib init` put this notebook"
 
 
 def defaults(notebook: NotebookNode) -> dict[str, Any]:
     """Each parameter's value; None where it is computed."""
     try:
-        return assignments("\n".join(notebook.cells[index].source for index in parameter_cells(notebook)))
+        return assignments("\n".join(cell.source for cell in parameter_cells(notebook)))
     except SyntaxError as error:
         raise KitError(f"The notebook's parameters cell is not plain Python: {error}") from error

@@ -5,7 +5,6 @@ import contextlib
 import json
 from typing import Any
 
-import psutil
 import yaml
 
 from kitlib.base.errors import KitError, check_choice
@@ -24,10 +23,16 @@ def check_parameters(namespace: dict[str, Any]) -> None:
     for source in cells[:injected]:
         with contextlib.suppress(SyntaxError):
             known = assignments(source) | known
-    for name in assignments(cells[injected]) if known else ():
-        if not name.startswith("PAPERMILL_"):
-            check_choice("parameter", name, known)
-            namespace[name] = convert(name, _as_typed(name, namespace[name]), known[name])
+    if known:
+        names = [name for name in assignments(cells[injected]) if not name.startswith("PAPERMILL_")]
+        namespace.update(convert_all({name: namespace[name] for name in names}, known))
+
+
+def convert_all(given: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+    """The `given` parameters, with the types of the `known` defaults."""
+    for name in given:
+        check_choice("parameter", name, known)
+    return {name: convert(name, value, known[name]) for name, value in given.items()}
 
 
 def assignments(source: str) -> dict[str, Any]:
@@ -44,7 +49,10 @@ def assignments(source: str) -> dict[str, Any]:
 
 def convert(name: str, given: Any, default: Any) -> Any:
     """The value `given` for a parameter, with the type of its `default`."""
-    default = 0.0 if default is None and name.endswith("_minutes") else default
+    if name.endswith("_minutes") and default is None:
+        default = 0.0
+    elif name == "rounds":  # a number, or a list
+        default = None
     value = _parse(given) if isinstance(given, str) and not isinstance(default, str) else given
     if value is None or value == "":
         return type(default)() if isinstance(default, str | list | dict) else None
@@ -53,9 +61,10 @@ def convert(name: str, given: Any, default: Any) -> Any:
             return value
         case list(), list() | tuple():
             return list(value)
-        case list(), str() | int() | float() if not str(given).startswith("["):
-            of_numbers = default and not isinstance(default[0], str)
-            return [value if of_numbers else str(given)]
+        case [int() | float(), *_], int() | float():
+            return [value]
+        case list(), str() | int() | float() if isinstance(given, str) and not given.startswith("["):
+            return [given]
         case bool(), _:
             if value in (0, 1):
                 return bool(value)
@@ -64,8 +73,8 @@ def convert(name: str, given: Any, default: Any) -> Any:
             if type(value) in (int, float) or value == "all":  # as in fold="all"
                 return value
             wanted = "a number"
-        case str(), _:
-            wanted = "text (in YAML, put it in quotes)"
+        case (str(), _) | (list(), int() | float()):  # papermill reads `-p name 0572` as 572
+            wanted = "text (give it with papermill's -r in place of -p, or in quotes in YAML)"
         case dict(), _:
             wanted = """a dictionary, such as '{"name": 1}'"""
         case list(), _:
@@ -73,17 +82,6 @@ def convert(name: str, given: Any, default: Any) -> Any:
         case _:
             return value
     raise KitError(f"{name} must be {wanted}, not {given!r}.")
-
-
-def _as_typed(name: str, value: Any) -> Any:
-    """papermill reads `-p name 0572` as 572. Only its command line still has the text."""
-    if type(value) in (int, float):
-        with contextlib.suppress(psutil.Error, ValueError):
-            words = psutil.Process(psutil.Process().ppid()).cmdline()
-            for flag, key, text in zip(words, words[1:], words[2:]):
-                if flag in ("-p", "--parameters") and key == name and float(text) == value:
-                    return text
-    return value
 
 
 def _parse(text: str) -> Any:

@@ -36,6 +36,12 @@ class Inputs:
     competitions: list[str] = field(default_factory=list)
     uploads: list[Dataset] = field(default_factory=list)
     teachers: list[str] = field(default_factory=list)  # the names that `translate` has met
+    settled: set[str] = field(default_factory=set)  # values that mean the right thing on Kaggle as they are
+
+    def __post_init__(self) -> None:
+        for reference in self.kernels + self.datasets:
+            if not re.fullmatch(r"[\w-]+/[\w-]+", reference, re.ASCII):
+                raise KitError(f"{reference!r} is not the owner/slug of something on Kaggle.")
 
     def translate(self, name: str, value: Any) -> Any:
         """A parameter's value as it has to be on Kaggle."""
@@ -49,7 +55,7 @@ class Inputs:
             return value
         if name in ("teacher", "teachers"):
             return self._teacher(value)
-        if not _PATH_NAMES.fullmatch(name) or (value.startswith("hf://") and self.internet):
+        if not _PATH_NAMES.fullmatch(name) or value in self.settled or (value.startswith("hf://") and self.internet):
             return value
         path = hub.download(value) if value.startswith("hf://") else Path(value).expanduser()
         if name in ("data_dir", "competition_dirs", "extra_dirs") and (slug := self._competition(value, path)):

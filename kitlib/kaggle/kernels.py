@@ -11,7 +11,7 @@ import nbformat
 
 from kitlib import workspace
 from kitlib.base.errors import KitError
-from kitlib.files.notebooks import read_notebook
+from kitlib.files.notebooks import read_notebook, tagged
 from kitlib.files.storage import StrPath, atomic_file, fingerprint, write_text
 from kitlib.inference.bundle import Bundle
 from kitlib.kaggle import datasets
@@ -110,11 +110,11 @@ def stage_submission(bundle_dir: StrPath, user: str, work: Path, postprocess: st
 def _carry(postprocess: str, code_file: Path) -> None:
     """Put the source into the notebook's cell that is tagged `postprocess`, or take an earlier one out."""
     notebook = read_notebook(code_file)
-    own = [cell for cell in notebook.cells if "postprocess" in cell.metadata.get("tags", [])]
-    if postprocess and not own:
+    cells = tagged(notebook, "postprocess")
+    if postprocess and not cells:
         raise KitError(f"{code_file} has no cell tagged `postprocess`. Delete it, and the kit's takes its place.")
-    if own and (postprocess or own[0].metadata.pop("staged", False)):
-        own[0].source = postprocess.strip() or "postprocess = None"
-        own[0].metadata.update({"staged": True} if postprocess else {})
+    if cells and (postprocess or cells[0].metadata.pop("staged", False)):
+        cells[0].source = postprocess.strip() or "postprocess = None"
+        cells[0].metadata.update({"staged": True} if postprocess else {})
         with atomic_file(code_file) as scratch:
             nbformat.write(notebook, scratch)

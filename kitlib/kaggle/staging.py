@@ -1,27 +1,39 @@
 """From any notebook and its parameters to a folder for `kaggle kernels push`."""
 
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import nbformat
+from nbformat import NotebookNode
+from nbformat.v4 import new_code_cell
 
 from kitlib import workspace
-from kitlib.base.errors import KitError, check_choice
+from kitlib.base.errors import KitError
 from kitlib.competition.editions import EDITIONS, Edition
 from kitlib.competition.reader import read_competition
-from kitlib.files.notebooks import defaults, parameter_cells, read_notebook
-from kitlib.files.parameters import INJECTED, convert
+from kitlib.files.notebooks import defaults, note_project, parameter_cells, read_notebook
+from kitlib.files.parameters import INJECTED, convert_all
 from kitlib.files.storage import StrPath, fingerprint
 from kitlib.kaggle import datasets
 from kitlib.kaggle.inputs import Inputs
-from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, find_project
-from kitlib.recipes import Recipe, apply_variation, get_recipe
-from kitlib.training.sweep import check_variation
+from kitlib.kaggle.kernels import Kernel, describe, find_project
+from kitlib.recipes import Recipe, apply_variation
+from kitlib.training.rounds import plan_rounds
+from kitlib.training.sweep import check_variation, recipe_of
 
 # The training recordings of each edition, rounded down.
 _RECORDINGS = {2021: 62_000, 2022: 14_000, 2023: 16_000, 2024: 24_000, 2025: 28_000, 2026: 35_000}
+# The first cell of every staged notebook. Where the notebook has a set-up cell too, that one finds nothing to do.
+_SET_UP = """import os, pathlib, runpy
+
+for place in ("", "datasets/*/", "datasets/organizations/*/"):
+    for script in pathlib.Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle")).glob(
+        f"input/{place}kitlib-library/kitlib_setup.py"
+    ):
+        runpy.run_path(str(script))"""
 
 
 def stage(
@@ -41,19 +53,18 @@ def stage(
     ----------
     slug : the kernel's; by default one that differs whenever the parameters or the inputs do.
     after, attach : `owner/slug` of notebooks whose output to attach, and of datasets.
-    gpu : by default on for notebooks that train: those that take `recipe` and `max_minutes`, and the check.
+    gpu : by default on for notebooks that train: those that take `recipe` and `max_minutes`.
     internet : if on, pretrained weights are downloaded there rather than attached.
+
+    Under `kitlib` in its metadata, a notebook may declare `gpu` and `variations_as_time_allows`.
     """
-    path, project = Path(path).expanduser(), find_project(Path.cwd())
-    notebook, staged = read_notebook(path), project / "work" / "staged"
+    path = Path(path).expanduser()
+    project = find_project(Path.cwd())
+    notebook = read_notebook(path)
+    declared = notebook.metadata.get("kitlib", {})
     known = defaults(notebook)
-    for name in parameters:
-        check_choice("parameter", name, known)
-    for reference in (*after, *attach):
-        if not re.fullmatch(r"[\w-]+/[\w-]+", reference, re.ASCII):
-            raise KitError(f"{reference!r} is not the owner/slug of something on Kaggle.")
-    values = known | {name: convert(name, value, known[name]) for name, value in parameters.items()}
-    inputs = Inputs(staged, user, list(after), list(attach), internet)
+    values = known | convert_all(parameters, known)
+    inputs = Inputs(project / "work" / "staged", user, list(after), list(attach), internet)
     work = Path(values.get("work_dir") or project / "work").expanduser()
     if values.get("work_dir") and not work.is_relative_to("/kaggle"):  # what is in it may travel; its path does not
         if not work.is_dir():
@@ -61,67 +72,127 @@ def stage(
         values["work_dir"] = ""
     if "data_dir" in values:
         values["data_dir"] = values["data_dir"] or (values.get("edition") or {}).get("slug", Edition.slug)
-    trains = {"recipe", "max_minutes"} <= set(values)
-    if trains and any("affordable_runs(" in cell.source for cell in notebook.cells):
+    for name in ("variations", "rounds"):
+        if "notebook" in values and values.get(name, "") is None:
+            raise KitError(f"{path} computes its {name}, so what they need is not known. Write them out, or use -p.")
+    if declared.get("variations_as_time_allows"):
         values["variations"] = _affordable_variations(values)
-    elif trains and {"variations", "notebook"} <= set(values):
-        values["variations"] = _checked_variations(values)
-    recipes = recipes_to_start(values) if trains else []
-    changed = {name: value for name, value in _send(values, inputs, work, trains).items() if value != known[name]}
+    trains = {"recipe", "max_minutes"} <= set(values)
+    recipes = _prepare_training(values, path, inputs, work) if trains else []
+    changed = {name: value for name, value in _send(values, inputs, work).items() if value != known[name]}
+
     attached = [*inputs.kernels, *inputs.datasets, *(dataset.id for dataset in inputs.uploads)]
     label = re.sub(r"[^a-z0-9]+", "-", f"kitlib-{values.get('name') or path.stem}".lower())[:43].rstrip("-")
     slug = datasets.check_slug(slug or f"{label}-{fingerprint(repr([changed, attached]))[:6]}")
     if f"{user}/{slug}" in inputs.kernels:
         raise KitError(f"{user}/{slug} would replace the output that it continues from. Give it another slug.")
-    inputs.add_pretrained([] if internet else recipes)
+    if not internet:
+        inputs.add_pretrained(recipes)
     uploads = datasets.runtime(project, user) + inputs.uploads
 
     if changed:
-        source = INJECTED + "\n".join(f"{name} = {value!r}" for name, value in changed.items())
-        cell = nbformat.v4.new_code_cell(source, metadata={"tags": ["injected-parameters"]})
-        notebook.cells.insert(parameter_cells(notebook)[-1] + 1, cell)
-    model = read_notebook(workspace.templates() / INFERENCE)
-    if not any("kitlib_setup.py" in cell.source for cell in notebook.cells):
-        notebook.cells.insert(0, next(cell for cell in model.cells if "kitlib_setup.py" in cell.source))
-    notebook.metadata.kernelspec = model.metadata.kernelspec  # a local kernel's name means nothing there
-    notebook.nbformat_minor = model.nbformat_minor
-    for index, cell in enumerate(notebook.cells):
-        cell.id = f"cell-{index}"
-    code_file = staged / slug / "notebook.ipynb"
-    code_file.parent.mkdir(parents=True, exist_ok=True)
-    nbformat.write(notebook, code_file)
+        cell = new_code_cell(INJECTED + _assignments(changed), metadata={"tags": ["injected-parameters"]})
+        notebook.cells.insert(notebook.cells.index(parameter_cells(notebook)[-1]) + 1, cell)
+    notebook.cells.insert(0, new_code_cell(_SET_UP))
+    code_file = _write(notebook, inputs.parent / slug / "notebook.ipynb")
     sources = {
         "dataset_sources": [dataset.id for dataset in uploads] + inputs.datasets,
         "kernel_sources": inputs.kernels,
         "model_sources": list(dict.fromkeys(inputs.models)),
         "competition_sources": list(dict.fromkeys(inputs.competitions)),
     }
-    if gpu is None:
-        gpu = trains or any("kitlib.check(" in cell.source for cell in notebook.cells)
+    gpu = declared.get("gpu", trains) if gpu is None else gpu
     return Kernel(code_file.parent, describe(code_file, user, slug, gpu, internet, sources), uploads)
 
 
-def _send(values: dict[str, Any], inputs: Inputs, work: Path, trains: bool) -> dict[str, Any]:
-    """The parameters for Kaggle. What they name joins `inputs`, and what the notebook would take from `work`."""
-    recipes = recipes_to_start(values | {"weights": ""}) if "pseudo_labels" in values else []
-    if recipes and not (inputs.kernels or inputs.datasets or values["teacher"]):  # else they may come from there
-        local = {
-            "pseudo_labels": workspace.pseudo_labels_for(work / "runs" / (values["name"] or "-"), work),
-            "strong_labels": work / "presence/strong_labels.csv",
-        }
-        used = {"pseudo_labels": recipes[0].pseudo_share, "strong_labels": recipes[0].presence_guided}
-        values = values | {
-            name: str(path) for name, path in local.items() if used[name] and not values[name] and path.exists()
-        }
+def _assignments(values: dict[str, Any]) -> str:
+    return "\n".join(f"{name} = {value!r}" for name, value in values.items())
+
+
+def _write(notebook: NotebookNode, path: Path) -> Path:
+    """Write a notebook without what only this machine has: its kernel's name and its project's folder."""
+    note_project(notebook, "")
+    notebook.metadata.kernelspec = {"display_name": "Python 3", "language": "python", "name": "python3"}
+    notebook.nbformat_minor = nbformat.v4.nbformat_minor
+    for index, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{index}"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    nbformat.write(notebook, path)
+    return path
+
+
+def _send(values: dict[str, Any], inputs: Inputs, work: Path) -> dict[str, Any]:
+    """The parameters for Kaggle. What they name joins `inputs`."""
     values = inputs.translate("", values)
     if values.get("teachers") == [] and not (values.get("outside") or inputs.kernels or inputs.datasets):
         inputs.teachers.append("blend")  # the default of 04_pseudo_label and 09_noisy_student
     inputs.add_teachers(work, made_there=[*(values.get("variations") or ()), *(values.get("outside") or ())])
     if values.get("run_dirs"):  # then only these are searched
         values["run_dirs"] += [dataset.id for dataset in inputs.uploads if "-teachers-" in dataset.folder.name]
-    if trains and (work / "folds.csv").exists():
-        inputs.upload("folds", {"folds.csv": work / "folds.csv"})
     return values
+
+
+def _prepare_training(values: dict[str, Any], path: Path, inputs: Inputs, work: Path) -> list[Recipe]:
+    """Check a notebook's runs, and add to `values` and `inputs` what they would find by themselves here.
+
+    Returns the recipes of those that do not start from `weights`.
+    """
+    may_come_from_there = bool(inputs.kernels or inputs.datasets)
+    if (work / "folds.csv").exists():
+        inputs.upload("folds", {"folds.csv": work / "folds.csv"})
+    known = _send_training_notebook(values, path, inputs, work) if "notebook" in values else {}
+    if {"rounds", "name", "notebook"} <= set(values):
+        plan = plan_rounds(values["rounds"], values["name"], values)
+        inputs.settled.update(plan)  # a round's `weights` may name an earlier one
+        variations = {member: this.variation for member, this in plan.items()}
+    else:
+        variations = values.get("variations") or {}
+    if known:
+        variations = {name: check_variation(name, variation, known) for name, variation in variations.items()}
+    if "variations" in values:
+        values["variations"] = variations
+    recipes = []
+    # Labels go into a run's own `changes`. Those of a round are not sent on: it makes its labels there.
+    for name, changes in (variations or {values.get("name") or "-": values}).items():
+        run = apply_variation(known | values, changes)
+        recipe = recipe_of(run)
+        if not (may_come_from_there or run.get("teacher")):
+            changes.update(_local_labels(run, recipe, work / "runs" / name, work))
+        if not run.get("weights"):
+            recipes.append(recipe)
+    return recipes
+
+
+def _local_labels(run: dict[str, Any], recipe: Recipe, folder: Path, work: Path) -> dict[str, str]:
+    """The labels in `work` that a run needs, and whose parameters are empty."""
+    needed = {}
+    if recipe.pseudo_share:
+        needed["pseudo_labels"] = workspace.pseudo_labels_for(folder, work)
+    if recipe.presence_guided:
+        needed["strong_labels"] = work / "presence" / "strong_labels.csv"
+    return {name: str(path) for name, path in needed.items() if run.get(name) == "" and path.exists()}
+
+
+def _send_training_notebook(values: dict[str, Any], path: Path, inputs: Inputs, work: Path) -> dict[str, Any]:
+    """Send the notebook that trains for a sweep or for rounds, with what its own parameters name.
+
+    Returns its parameters; none if it is on Kaggle already.
+    """
+    beside = path.with_name(workspace.TRAINING_NOTEBOOK)
+    source = workspace.training_notebook(values["notebook"] or (beside if beside.is_file() else ""), work)
+    if not source.is_file():
+        return {}
+    print(f"# It trains with {source}.")
+    notebook = read_notebook(source)
+    known = defaults(notebook)
+    kept = {name: value for name, value in known.items() if name not in values}
+    if changed := {name: value for name, value in inputs.translate("", kept).items() if value != kept[name]}:
+        parameter_cells(notebook)[0].source += "\n" + _assignments(changed)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = _write(notebook, Path(scratch, workspace.TRAINING_NOTEBOOK))
+        values["notebook"] = f"{inputs.upload('notebook', {copy.name: copy})}/{copy.name}"
+    inputs.settled.add(values["notebook"])
+    return known
 
 
 def _affordable_variations(values: dict[str, Any]) -> dict[str, Any]:
@@ -131,22 +202,3 @@ def _affordable_variations(values: dict[str, Any]) -> dict[str, Any]:
     recordings = len(read_competition(data).recordings) if data.is_dir() else sizes.get(values["data_dir"], 0)
     affordable = workspace.affordable_runs(min(values["max_minutes"] or 10, workspace.SESSION_MINUTES), recordings)
     return dict(list(values["variations"].items())[: max(1, affordable)])
-
-
-def _checked_variations(values: dict[str, Any]) -> dict[str, Any]:
-    """A sweep's, held against its training notebook if that is at hand."""
-    trainer = Path(values["notebook"] or workspace.templates() / "notebooks" / "03_train.ipynb")
-    if not trainer.is_file():
-        return values["variations"]
-    known = defaults(read_notebook(trainer))
-    return {name: check_variation(name, variation, known) for name, variation in values["variations"].items()}
-
-
-def recipes_to_start(parameters: dict[str, Any]) -> list[Recipe]:
-    """The recipes of a training notebook's runs, other than those that start from `weights`. All are checked."""
-    recipes = []
-    for variation in (parameters.get("variations") or {"": {}}).values():
-        run = apply_variation(parameters, variation)
-        recipe = get_recipe(run["recipe"] or "cpu", **run["overrides"])
-        recipes += [] if run.get("weights") else [recipe]
-    return recipes

@@ -24,28 +24,41 @@ def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir:
     trained again, and a failure costs only its own run. Failures are raised at the end, except on Kaggle, which
     would withhold the finished runs of a failed notebook: there they are printed, and are in the returned table.
     """
-    known, jobs = defaults(read_notebook(Path(notebook))), {}
-    for name, variation in variations.items():  # all are checked before the first starts
-        parameters = apply_variation(shared, check_variation(name, variation, known))
-        get_recipe(parameters["recipe"], **parameters["overrides"])
-        jobs[plain_name(name, "run")] = parameters | {"name": str(name), "work_dir": str(work_dir)}
-    (work_dir / "sweep").mkdir(parents=True, exist_ok=True)
-    infos, failures = {}, []
+    jobs = plan_sweep(notebook, variations, shared)
+    executed = work_dir / "sweep"
+    executed.mkdir(parents=True, exist_ok=True)
+    rows = {}
     for name, parameters in jobs.items():
-        print(f"Run {name}", flush=True)
+        print(f"Training {name} with {notebook}", flush=True)
+        parameters |= {"name": name, "work_dir": str(work_dir)}
         try:
-            papermill.execute_notebook(notebook, work_dir / "sweep" / f"{name}.ipynb", parameters, progress_bar=False)
-            infos[name] = Run.open(work_dir / "runs" / name).info
+            papermill.execute_notebook(notebook, executed / f"{name}.ipynb", parameters, progress_bar=False)
+            rows[name] = Run.open(work_dir / "runs" / name).info
         except (papermill.PapermillExecutionError, RuntimeError) as error:  # the latter if the kernel died
-            infos[name] = {"state": "failed", "error": str(getattr(error, "evalue", error))}
-            failures.append(f"{name}: {infos[name]['error']}")
-    if failures:
-        report = "\n- ".join([f"{len(failures)} of {len(jobs)} runs failed; see {work_dir / 'sweep'}.", *failures])
+            rows[name] = {"state": "failed", "error": str(getattr(error, "evalue", error))}
+    columns = ["state", "fold", "seed", "steps", "train_seconds"]
+    if failures := [f"{name}: {row['error']}" for name, row in rows.items() if "error" in row]:
+        report = "\n- ".join([f"{len(failures)} of {len(jobs)} runs failed; see {executed}.", *failures])
         if len(failures) == len(jobs) or not mounts.on_kaggle():
             raise KitError(report)
         print(report, file=sys.stderr)
-    columns = ["state", "fold", "seed", "steps", "train_seconds"] + ["error"] * bool(failures)
-    return pd.DataFrame(list(infos.values()), list(infos), columns)
+        columns.append("error")
+    return pd.DataFrame(list(rows.values()), list(rows), columns)
+
+
+def plan_sweep(
+    notebook: StrPath, variations: Mapping[str, dict[str, Any]], shared: dict[str, Any]
+) -> dict[str, dict[str, Any]]:
+    """The notebook's parameters for each run. All are checked before the first starts."""
+    known = defaults(read_notebook(Path(notebook)))
+    # A notebook need not have a parameter that is not in use.
+    shared = {key: value for key, value in shared.items() if value or key in known}
+    jobs = {}
+    for name, variation in variations.items():
+        parameters = apply_variation(shared, check_variation(name, variation, known))
+        recipe_of(known | parameters)
+        jobs[plain_name(name, "run")] = parameters
+    return jobs
 
 
 def check_variation(name: str, variation: object, known: dict[str, Any]) -> dict[str, Any]:
@@ -54,3 +67,9 @@ def check_variation(name: str, variation: object, known: dict[str, Any]) -> dict
     for key in changes:
         check_choice("parameter or setting", key, [*known, *Recipe.names()])
     return {key: convert(key, value, known[key]) if key in known else value for key, value in changes.items()}
+
+
+def recipe_of(parameters: dict[str, Any]) -> Recipe:
+    """What the parameters `recipe` and `overrides` come to. An empty `recipe` is that of a real competition."""
+    recipe = parameters["recipe"] or "cpu"
+    return (get_recipe(recipe) if isinstance(recipe, str) else recipe).replace(**parameters["overrides"])

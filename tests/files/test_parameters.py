@@ -19,6 +19,7 @@ from kitlib.files.parameters import convert
         ("first", [], ["first"]),
         ("0572", [], ["0572"]),
         ("3", [0, 1], [3]),
+        (3, [0, 1], [3]),
         ("[first, 0572]", [], ["first", "0572"]),
         ("['a', 'b']", [], ["a", "b"]),
         ("", ["a"], []),
@@ -50,7 +51,9 @@ def test_a_value_gets_the_type_of_its_default(given, default, meant):
         ('{"steps": 3', {}, "a dictionary"),
         ("!!python/object/apply:os.getcwd []", {}, "a dictionary"),
         ("[first, second", [], "a list"),
-        (378, "", "text"),
+        (572, "", "text .*papermill's -r"),
+        (572, [], "text .*papermill's -r"),
+        (1.1, ["a"], "text"),
         ("flase", False, "true or false"),
         ("five", 5, "a number"),
     ],
@@ -88,7 +91,9 @@ def test_through_papermills_command_line(tmp_path):
     ]
     nbformat.write(notebook, tmp_path / "mine.ipynb")
     given = {"name": "0572", "teachers": "first", "overrides": '{"steps": 3}', "publish": "false", "fold": "2"}
-    options = [word for pair in given.items() for word in ("-p", *pair)]
-    command = [sys.executable, "-m", "papermill", "--inject-paths", "mine.ipynb", "done.ipynb", *options]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    options = [word for name, value in given.items() for word in ("-r" if name == "name" else "-p", name, value)]
+    command = [sys.executable, "-m", "papermill", "--inject-paths", "mine.ipynb", "done.ipynb"]
+    subprocess.run([*command, *options], cwd=tmp_path, check=True)
     assert json.loads((tmp_path / "seen.json").read_text()) == ["0572", ["first"], {"steps": 3}, False, 2]
+    refused = subprocess.run([*command, "-p", "name", "0572"], cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode and "name must be text (give it with papermill's -r" in refused.stderr

@@ -18,13 +18,15 @@ from kaggle_standin import LAYOUTS, USER, kaggle, use_wheels, write_outside_mode
 
 from kitlib import Blend, KitError, Run, cli, workspace
 from kitlib.files import hub, mounts
-from kitlib.files.notebooks import defaults, read_notebook
+from kitlib.files.notebooks import defaults, parameter_cells, read_notebook, tagged
 from kitlib.kaggle import contents, datasets, publishing
 from kitlib.kaggle.inputs import Inputs
 from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
-from kitlib.kaggle.staging import recipes_to_start, stage
+from kitlib.kaggle.staging import stage
 
 TRAIN = "notebooks/03_train.ipynb"
+SWEEP = "notebooks/08_sweep.ipynb"
+ROUNDS = "notebooks/09_noisy_student.ipynb"
 
 
 def touch(folder, *names):
@@ -304,24 +306,70 @@ def test_a_notebook_that_only_looks_at_a_recipe_gets_no_gpu(project):
     assert staged(kernel)[0]["enable_gpu"] is True and len(kernel.datasets) == 2
 
 
-def test_each_run_of_a_sweep_names_its_pretrained_weights():
-    variations = {"a": {}, "b": {"predictor": "resnet18"}, "c": {"recipe": "cnn14"}, "d": {"weights": "me/earlier"}}
-    recipes = recipes_to_start({"recipe": "b0", "overrides": {}, "variations": variations})
-    assert [recipe.predictor for recipe in recipes] == ["tf_efficientnet_b0.ns_jft_in1k", "resnet18", "cnn14"]
-
-
-def test_the_quickstart_takes_only_the_weights_that_its_time_can_use(project, demo, monkeypatch):
+@pytest.fixture
+def backbones(monkeypatch):
+    """Gives the names of the pretrained weights that travel with a kernel. None is downloaded."""
     monkeypatch.setattr(contents, "pretrained_files", lambda name, scratch: {name: touch(scratch, name) / name})
+    return lambda kernel: {path.name for dataset in kernel.datasets for path in dataset.folder.glob("cache/hub/*")}
+
+
+def test_each_run_of_a_sweep_and_each_round_takes_its_pretrained_weights(project, backbones):
+    variations = {"a": {}, "b": {"predictor": "resnet18"}, "c": {"recipe": "cnn14"}}
+    variations["d"] = {"predictor": "resnet34", "weights": "me/earlier"}
+    wanted = {"tf_efficientnet_b0.ns_jft_in1k", "resnet18", "cnn14"}
+    assert backbones(stage(SWEEP, {"recipe": "b0", "variations": variations}, USER)) == wanted
+    rounds = [*variations.values(), {"weights": "round4", "power": 1.5}]
+    rounds.append({"weights": str(touch(project, "mine.pt") / "mine.pt")})
+    given = {"recipe": "b0", "rounds": str(rounds)}
+    kernel = stage(ROUNDS, given, USER, after=["me/search"])
+    metadata, parameters = staged(kernel)
+    assert backbones(kernel) == wanted and parameters["rounds"][:5] == rounds[:5]
+    assert parameters["rounds"][5]["weights"].removesuffix("/weights.pt") in metadata["dataset_sources"]
+    assert not backbones(stage(ROUNDS, given, USER, after=["me/search"], internet=True))
+    with pytest.raises(KitError, match="Unknown parameter or setting 'pwoer'"):
+        stage(ROUNDS, {"rounds": [{}, {"pwoer": 2}]}, USER, after=["me/search"])
+
+
+@pytest.mark.parametrize("notebook", [SWEEP, ROUNDS])
+def test_the_projects_training_notebook_travels_with_what_it_names(project, notebook, capsys, monkeypatch):
+    mine = read_notebook(TRAIN)
+    parameter_cells(mine)[0].source += f"\nweights = {str(touch(project, 'mine.pt') / 'mine.pt')!r}"
+    mine.cells.append(nbformat.v4.new_code_cell("my_loss = 1", outputs=[nbformat.v4.new_output("stream", text="song")]))
+    mine.metadata.kernelspec.name = "my-environment"
+    nbformat.write(mine, TRAIN)
+    monkeypatch.chdir(shutil.copytree(project, project.with_name("another")))
+    kernel = stage(project / notebook, {"recipe": "demo"}, USER, after=["me/search"])
+    metadata, parameters = staged(kernel)
+    (dataset,) = [dataset for dataset in kernel.datasets if parameters["notebook"] == f"{dataset.id}/03_train.ipynb"]
+    sent = nbformat.read(dataset.folder / "03_train.ipynb", 4)
+    assert (sent.cells[-1].source, sent.cells[-1].outputs) == ("my_loss = 1", [])
+    assert sent.metadata.kernelspec.name == "python3" and str(project / TRAIN) in capsys.readouterr().out
+    assert defaults(sent)["weights"].removesuffix("/weights.pt") in metadata["dataset_sources"]
+    assert tagged(read_notebook(kernel.folder / "notebook.ipynb"), "project")[0].source.startswith('project = ""')
+
+
+def test_the_labels_that_a_run_needs_travel(project):
+    touch(project / "work", "pseudo_labels/pseudo.json", "pseudo_labels/labels.npz", "presence/strong_labels.csv")
+    parameters = staged(stage(TRAIN, {"recipe": "demo", "overrides": {"pseudo_share": 0.2}}, USER))[1]
+    assert "kitlib-pseudo-labels" in parameters["pseudo_labels"] and not parameters["strong_labels"]
+    variations = {"plain": {}, "student": {"pseudo_share": 0.2}}
+    sent = staged(stage(SWEEP, {"recipe": "demo", "variations": variations}, USER))[1]["variations"]
+    assert sent == {"plain": {}, "student": {"pseudo_share": 0.2, "pseudo_labels": parameters["pseudo_labels"]}}
+
+
+def test_the_quickstart_takes_only_the_weights_that_its_time_can_use(project, demo, backbones):
     b0, resnet = "tf_efficientnet_b0.ns_jft_in1k", "resnet18.a1_in1k"
-    for given, members, backbones in [
+    for given, members, wanted in [
         ({}, 1, {b0}),
         ({"max_minutes": 600}, 1, {b0}),  # 2026 has 35,000 recordings
         ({"max_minutes": 60, "data_dir": str(demo.folder)}, 3, {b0, resnet}),
     ]:
         kernel = stage("notebooks/00_quickstart.ipynb", given, USER)
-        assert {path.name for path in kernel.datasets[-1].folder.glob("cache/hub/*")} == backbones
+        assert backbones(kernel) == wanted
         assert len(staged(kernel)[1]["variations"]) == members
-    Path("mine.ipynb").write_text(Path("notebooks/00_quickstart.ipynb").read_text().replace("affordable_runs", "own"))
+    undeclared = read_notebook("notebooks/00_quickstart.ipynb")
+    del undeclared.metadata["kitlib"]
+    nbformat.write(undeclared, "mine.ipynb")
     assert len(staged(stage("mine.ipynb", {}, USER))[1]["variations"]) == 3
 
 
@@ -351,8 +399,8 @@ def test_teachers_and_the_split_travel_from_the_work_folder(project, trained):
     files, parameters = sent(TRAIN, {"teacher": "blend", "run_dirs": ["me/part-1"]})
     shipped = {f"runs/{run}/model.onnx" for member in Blend.load(trained / "blend.json").members for run in member.runs}
     assert files > shipped | {"blend.json"} and "kitlib-teachers" in parameters["run_dirs"][1]
-    assert sent("notebooks/09_noisy_student.ipynb", {})[0] == files
-    assert sent("notebooks/09_noisy_student.ipynb", {}, after=["me/search"])[0] == {"folds.csv"}
+    assert sent("notebooks/09_noisy_student.ipynb", {})[0] == files | {"03_train.ipynb"}
+    assert sent("notebooks/09_noisy_student.ipynb", {}, after=["me/search"])[0] == {"folds.csv", "03_train.ipynb"}
 
 
 def test_a_blend_takes_along_the_candidates_that_remain(trained, tmp_path):

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import huggingface_hub
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -157,6 +158,19 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
         files.append(scored.working / "submission.csv")
     assert files[0].read_bytes() == files[1].read_bytes()
     pd.testing.assert_frame_equal(pd.read_csv(files[0]), pd.read_csv(tmp_path / "expected.csv"), atol=1e-5)
+
+
+def test_unlike_rounds_train_with_the_projects_notebook(project, trained, on_kaggle):
+    notebook = nbformat.read("notebooks/03_train.ipynb", 4)
+    own_parts = next(cell for cell in notebook.cells if "own_parts = " in cell.source)
+    own_parts.source += "\nown_parts['callback'] = lambda row: (work / f'{name}.txt').touch()"
+    nbformat.write(notebook, "notebooks/03_train.ipynb")
+    rounds = [{"predictor": BACKBONE, "pretrained": True, "most_files": 1}]
+    rounds.append(rounds[0] | {"weights": "round1", "power": 1.5})
+    options = {"recipe": "demo", "overrides": {"steps": 2, "batch_size": 2}, "work_dir": trained, "rounds": rounds}
+    working = on_kaggle("09_noisy_student", "students", "new", **options).working
+    assert sorted(path.stem for path in working.glob("*.txt")) == ["round1-0", "round2-0"]
+    assert Run.open(working / "runs/round2-0").info["parent"] == "round1-0"
 
 
 @pytest.mark.skipif(not KAGGLE_PYTHON, reason="slow: make kaggle-check runs it")
