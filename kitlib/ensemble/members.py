@@ -64,5 +64,6 @@ def make_members(competition: Competition, groups: Groups, scored: Groups, work_
         passes = {run.spec.sha256[:12]: cpu_seconds(run, work_dir) for run in shipped(own)}
         folds = [run for run in scored.get(name, []) if not run.is_refit]
         ships, scored_by = ({run.name: run.digest for run in some} for some in (shipped(own), folds))
-        members[name] = Member(name, ships, sum(passes.values()), scored_by, spreads.get(name, 1.0), passes)
+        known = [code for code in competition.classes if any(code in run.spec.classes for run in shipped(own))]
+        members[name] = Member(name, ships, sum(passes.values()), scored_by, spreads.get(name, 1.0), passes, known)
     return members

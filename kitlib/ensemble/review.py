@@ -1,5 +1,6 @@
 """Where a blend goes wrong, on files that none of its runs saw."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ import pandas as pd
 
 from kitlib.competition.corrections import ACTIONS
 from kitlib.competition.metrics import class_auc
+from kitlib.competition.names import below_soundscapes
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.oof import OutOfFold, oof_of_blend, predict_oof
 from kitlib.files.storage import StrPath
@@ -18,6 +20,9 @@ from kitlib.inference.run import Run
 from kitlib.inference.stored import central_span
 
 _MOST_PER_CLASS = 2  # so that one confusion does not fill the page
+_LIKELY = 0.5
+_UNLIKELY = 0.1
+_MOST_DOUBTED = 0.2  # labels that the blend contradicts, for each that it confirms
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +40,9 @@ class Review:
 
     def class_table(self) -> pd.DataFrame:
         """Scores of the classes that are labelled in these files, the worst first."""
-        oof, truth, competition = self.oof, self.oof.truth, self.oof.competition
+        oof = self.oof
+        truth = oof.truth
+        competition = oof.competition
         table = competition.taxonomy[["common_name", "class_name"]].set_axis(["name", "taxon"], axis=1)
         table["recordings"] = competition.recordings["primary_label"].value_counts().reindex(table.index, fill_value=0)
         table["labelled windows"] = truth.sum(axis=0)
@@ -63,20 +70,29 @@ class Review:
         return self._cases(gaps, gaps[self.oof.rows] > 0, count)
 
     def label_errors(self, count: int = 50) -> pd.DataFrame:
-        """Focal recordings in which another class is likely and no listed one is, as a table of `corrections`."""
-        oof, classes = self.oof, np.array(self.oof.competition.classes)
+        """Focal recordings in which another class is likely and no listed one is, as a table of `corrections`.
+
+        Few labels are wrong, so a blend that contradicts many is wrong itself, and proposes nothing. It must also
+        agree with at least half of the labels of both classes.
+        """
+        oof = self.oof
+        truth = oof.truth
+        classes = np.array(oof.competition.classes)
         values = self.blended[oof.rows]
-        listed, others = values * oof.truth, values * ~oof.truth
+        others = values * ~truth
+        proposed = others.argmax(axis=1)
         files = oof.files.iloc[oof.file_of].reindex(columns=["filename", "primary_label"])
-        table = pd.DataFrame(
-            {"filename": files["filename"].to_numpy(), "primary_label": classes[others.argmax(axis=1)]}
-        )
+        table = pd.DataFrame({"filename": files["filename"].to_numpy(), "primary_label": classes[proposed]})
         table[ACTIONS[1:]] = ""
-        table["labelled_as"], table["probability"] = files["primary_label"].to_numpy(), others.max(axis=1).round(3)
-        known = np.isin(classes, [name for member in oof.members for name in oof.classes_of(member)])
-        doubted = (
-            (others.max(axis=1) > 0.5) & (listed.max(axis=1) < 0.1) & (oof.truth & known).any(axis=1) & oof.is_focal
-        )
+        table["labelled_as"] = files["primary_label"].to_numpy()
+        table["probability"] = others.max(axis=1).round(3)
+        called = values > _LIKELY
+        found = truth & (values >= _UNLIKELY)
+        doubted = (others.max(axis=1) > _LIKELY) & ~found.any(axis=1) & oof.is_focal
+        trusted = doubted.sum() <= _MOST_DOUBTED * (called & truth).any(axis=1).sum()
+        precise = (called & truth).sum(axis=0) >= np.maximum(1, (called & ~truth).sum(axis=0))
+        learnt = found.sum(axis=0) >= np.maximum(1, (truth & ~found).sum(axis=0))
+        doubted &= trusted & precise[proposed] & (truth & learnt).any(axis=1)
         return table[doubted].sort_values("probability", ascending=False, kind="stable").head(count)
 
     def _called(self) -> np.ndarray | None:
@@ -86,19 +102,23 @@ class Review:
 
     def _cases(self, badness: np.ndarray, eligible: np.ndarray, count: int) -> pd.DataFrame:
         """The worst cases, each pair of file and class once. The index is the row in `oof.windows`."""
-        oof, competition = self.oof, self.oof.competition
-        badness, names = badness[oof.rows], competition.taxonomy["common_name"]
+        oof = self.oof
+        competition = oof.competition
+        badness = badness[oof.rows]
+        names = competition.taxonomy["common_name"]
         rows, columns = np.nonzero(eligible & ~np.isnan(badness) & names.index.isin(competition.scored_classes))
         pairs = pd.DataFrame({"row": rows, "column": columns, "file": oof.file_of[rows]})
         pairs = pairs.iloc[np.argsort(-badness[rows, columns], kind="stable")].drop_duplicates(["file", "column"])
-        pairs, cases = pairs.groupby("column").head(_MOST_PER_CLASS).head(count), []
+        pairs = pairs.groupby("column").head(_MOST_PER_CLASS).head(count)
+        cases = []
         for row, column in zip(pairs["row"], pairs["column"]):
             path, start, end, labels = oof.windows.iloc[row][["path", "start", "end", "labels"]]
             if oof.is_focal:  # its central part was scored
                 start, end = central_span(path)
             labelled = ", ".join(names.get(label, label) for label in labels) or "no call"
             scores = self.blended[oof.rows[row], column]
-            cases.append((Path(path).name, start, end, names.index[column], names.iloc[column], scores, labelled))
+            file = below_soundscapes(path, competition.edition.soundscape_dir)
+            cases.append((file, start, end, names.index[column], names.iloc[column], scores, labelled))
         headings = ["file", "start", "end", "class", "name", "probability", "labelled as"]
         return pd.DataFrame(cases, index=pairs["row"].to_numpy(), columns=headings)
 
@@ -117,7 +137,10 @@ def review(
         and blend.classes == competition.classes
         and all(set(member.runs.values()) <= digests for member in blend.members)
     ):
+        calibrated = {member.name for member in blend.members if member.scored_by}
         oof, blend = oof_of_blend(competition, runs, work_dir, blend, focal=focal, mixed=False)
+        if calibrated != {member.name for member in oof.members}:  # it would overstate some of them without the others
+            blend = dataclasses.replace(blend, calibration=blend.calibration and [1.0, 0.0])
         about = "The blend (its search saw these labels, so its scores here flatter it a little)"
     else:
         oof = predict_oof(competition, runs, work_dir, focal=focal, mixed=False)
@@ -128,6 +151,7 @@ def review(
     people = blend.for_people()
     scores = {member.name: oof.scores(member, people.rule) for member in blend.members}
     singles = {
-        name: np.where(np.isnan(own.windows), np.nan, people.probabilities([own])) for name, own in scores.items()
+        name: np.where(np.isnan(single.windows), np.nan, people.probabilities([single]))
+        for name, single in scores.items()
     }
     return Review(oof, blend, people.probabilities(list(scores.values())), singles, about)

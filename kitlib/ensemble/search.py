@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.base.settings import Positive, checked
@@ -16,8 +17,10 @@ from kitlib.competition.metrics import METRICS
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.ensemble.tuning import (
     calibrate,
+    class_skill,
     cross_fit,
     fit,
+    is_chance,
     retune,
     score_by_halves,
     smallest_gain,
@@ -27,12 +30,18 @@ from kitlib.ensemble.tuning import (
 )
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.own_step import OwnStep, apply_step, from_source, source_of
-from kitlib.inference.postprocessing import FOR_RANKING, PostProcessing, Stage, average
+from kitlib.inference.postprocessing import FOR_RANKING, PostProcessing, Scores, Stage, average
 
 # Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
-KAGGLE_CORES, PLANNED_SHARE = 2, 0.8
-_SHORTLIST, _COVERING_WEIGHT = 4, 0.01
+KAGGLE_CORES = 2
+PLANNED_SHARE = 0.8
+_SHORTLIST = 4
+_COVERING_WEIGHT = 0.01  # of a member that is there for the classes that no other knows
+_FAR_BELOW = 0.5  # a member with less than this share of the others' AUC above chance is weak
+_OUTSIDE_SKILL = 0.45  # what a member that cannot be scored is taken to have above chance
 _RULE_MEMBERS = 6  # the post-processing is tuned on the first few
+
+Weights = dict[Member, float]  # in the members' order
 
 
 def search(
@@ -58,11 +67,14 @@ def search(
     A lone file scores the untuned blend.
     """
     check_choice("search method", method, ("forward", "removal"))
-    edition, notes = oof.competition.edition.within(time_limit_minutes), list(oof.notes)
+    edition = oof.competition.edition.within(time_limit_minutes)
+    limit = edition.time_limit_minutes
+    notes = list(oof.notes)
     fixed = rule or {}
-    untuned, limit = starting_rule(oof, fixed), edition.time_limit_minutes
+    untuned = starting_rule(oof, fixed)
     minutes_per_second = edition.test_files * edition.test_file_s / 60 / 60 / KAGGLE_CORES  # for the hidden set
-    everyone, source = [*oof.members, *oof.unscored], source_of(postprocess) if postprocess else ""
+    everyone = [*oof.members, *oof.unscored]
+    source = source_of(postprocess) if postprocess else ""
     by_hand = {
         str(name): checked(f"The weight of {name}", weight, Positive) for name, weight in (weights or {}).items()
     }
@@ -80,30 +92,41 @@ def search(
         # Without the scaling of files, which would make each of the many trials three times as slow.
         start = untuned.without(*FOR_RANKING).replace(**fixed).without("combine")
         if by_hand:
-            members = sorted(oof.members, key=lambda member: -by_hand[member.name])
-            shares = [by_hand[member.name] for member in members]
+            chosen = _heaviest_first(oof.members, by_hand)
         else:
-            pool = remove_at_random(part, start, trials) if method == "removal" else oof.members
-            pool = pool if min(member.seconds for member in pool) <= budget_s else oof.members
-            members, shares = _cover_classes(
-                part, *_forward(part, pool, start, budget_s, method == "removal"), budget_s
-            )
+            chosen = _cover_classes(part, _choose(part, start, budget_s, method, trials), start, budget_s)
+        members = list(chosen)
+        shares = list(chosen.values())
         return fit(part, members, tune_rule(part, members[:_RULE_MEMBERS], shares[:_RULE_MEMBERS], fixed), shares)[0]
 
-    blend = Blend.of(oof.competition, [], untuned)
-    report: dict[str, Any] = {"score": None, "metric": METRICS[oof.metric].label, "tuning_scores": []}
-    if oof.members:
-        blend = make_blend(oof)
-        prefixes = [fit(oof, blend.members[: len(s.weights)], blend.rule, s.weights) for s in blend.stages]
-        blend = dataclasses.replace(blend, stages=[prefix.stages[-1] for prefix, _ in prefixes])
-        blend = dataclasses.replace(blend, calibration=calibrate(oof, blend))
-        report |= _oof_score(oof, make_blend, untuned, by_hand, source, notes) | {
-            "tuning_scores": [score for _, score in prefixes]
-        }
-    blend = _with_unscored(blend, oof.unscored, by_hand, budget_s)
-    report |= {"minutes": [seconds * minutes_per_second for seconds in _costs(blend.members)], "notes": notes}
+    tuned = make_blend(oof) if oof.members else Blend.of(oof.competition, [], untuned)
+    scored = dict(zip(tuned.members, tuned.stages[-1].weights)) if oof.members else {}
+    if by_hand:
+        chosen = _heaviest_first(everyone, by_hand)
+    elif (share := _share_beside_unscored(oof, tuned, budget_s)) < _FAR_BELOW:
+        chosen = _with_unscored({}, oof.unscored, 1, budget_s)
+        for member in scored:
+            _add_if_it_fits(chosen, member, _COVERING_WEIGHT, budget_s)
+        notes.append(
+            f"The members that could be scored ({listing(member.name for member in scored)}) are weak, "
+            f"with an AUC of {0.5 + share * _OUTSIDE_SKILL:.2f}. "
+            "They count only for classes that no other knows, and nothing is tuned on them."
+        )
+        tuned = Blend.of(oof.competition, [], untuned)
+    else:
+        chosen = _with_unscored(scored, oof.unscored, share, budget_s)
+
+    members = _most_classes_first(oof, chosen)
+    stages, scores = zip(*(_stage(oof, tuned, members[: count + 1], chosen) for count in range(len(members))))
+    blend = dataclasses.replace(tuned, members=members, stages=list(stages), candidates=[] if by_hand else everyone)
+    report: dict[str, Any] = {"score": None, "metric": METRICS[oof.metric].label, "notes": notes}
+    report["tuning_scores"] = list(itertools.takewhile(lambda score: score is not None, scores))
+    report["minutes"] = [seconds * minutes_per_second for seconds in _costs(members)]
+    if tuned.members:
+        blend = dataclasses.replace(blend, calibration=calibrate(oof, tuned))
+        report |= _oof_score(oof, make_blend, untuned, by_hand, source, notes)
     stored: dict = {"site_species": oof.site_species, "call_rates": oof.call_rates, "postprocess": source}
-    return dataclasses.replace(blend, edition=edition, report=report, candidates=[] if by_hand else everyone, **stored)
+    return dataclasses.replace(blend, edition=edition, report=report, **stored)
 
 
 def _costs(members: Sequence[Member]) -> list[float]:
@@ -112,17 +135,64 @@ def _costs(members: Sequence[Member]) -> list[float]:
     return [sum(so_far.values()) for so_far in itertools.accumulate(passes, operator.or_)]
 
 
-def _with_unscored(blend: Blend, unscored: Sequence[Member], by_hand: dict[str, float], budget_s: float) -> Blend:
-    """Those that fit come last. Unless they are weighed by hand, together they count as much as all the others."""
-    members, stages = list(blend.members), list(blend.stages)
-    for member in sorted(unscored, key=lambda member: (-by_hand.get(member.name, 0), member.seconds)):
-        if _costs([*members, member])[-1] <= budget_s:
-            members.append(member)
-    added, last = members[len(stages) :], stages[-1] if stages else Stage([])
-    share = sum(last.weights) / max(1, len(added)) or 1.0
-    for member in added:
-        stages.append(last := last._replace(weights=[*last.weights, by_hand.get(member.name, share)]))
-    return dataclasses.replace(blend, members=members, stages=stages)
+def _add_if_it_fits(chosen: Weights, member: Member, weight: float, budget_s: float) -> None:
+    if _costs([*chosen, member])[-1] <= budget_s:
+        chosen[member] = weight
+
+
+def _heaviest_first(members: Sequence[Member], by_hand: dict[str, float]) -> Weights:
+    return {member: by_hand[member.name] for member in sorted(members, key=lambda member: -by_hand[member.name])}
+
+
+def _share_beside_unscored(oof: OutOfFold, tuned: Blend, budget_s: float) -> float:
+    """The scored members' AUC above chance, as a share of what an outside model may be expected to have."""
+    if not tuned.members or not _with_unscored({}, oof.unscored, 1, budget_s):
+        return 1
+    blended = average([oof.scores(member, tuned.rule) for member in tuned.members], tuned.stages[-1].weights)
+    skill = pd.Series(class_skill(oof, blended)).mean()
+    return 1 if np.isnan(skill) else min(1, float(skill) / _OUTSIDE_SKILL)
+
+
+def _with_unscored(scored: Weights, unscored: Sequence[Member], share: float, budget_s: float) -> Weights:
+    """Add those that fit. Together they count as much as the scored members, or more if their `share` is below 1."""
+    chosen = dict(scored)
+    for member in sorted(unscored, key=lambda member: member.seconds):
+        _add_if_it_fits(chosen, member, 1.0, budget_s)
+    added = [member for member in chosen if member not in scored]
+    if scored:
+        chosen |= {member: round(sum(scored.values()) / share**2 / len(added), 2) for member in added}
+    return chosen
+
+
+def _known_classes(oof: OutOfFold, member: Member) -> set[str]:
+    known = oof.classes_of(member) if member in oof.timelines else set(member.classes)
+    return known & set(oof.competition.scored_classes)
+
+
+def _most_classes_first(oof: OutOfFold, chosen: Weights) -> list[Member]:
+    """Order members so that each prefix knows as many classes as it can. Equals keep their order.
+
+    The deadline drops members from the end, and must not be left with a specialist alone. Nor with a weak member alone,
+    so the classes of one that hardly counts are worth half.
+    """
+    new = {member: _known_classes(oof, member) for member in chosen}
+    order = []
+    while new:
+        member = max(new, key=lambda member: len(new[member]) * (1 if chosen[member] > _COVERING_WEIGHT else 0.5))
+        order.append(member)
+        covered = new.pop(member)
+        new = {other: classes - covered for other, classes in new.items()}
+    return order
+
+
+def _stage(oof: OutOfFold, tuned: Blend, prefix: list[Member], chosen: Weights) -> tuple[Stage, float | None]:
+    """How to blend these members, and their score. Only those of `tuned` give it, and tune the thresholds."""
+    weights = [chosen[member] for member in prefix]
+    scored = [member for member in prefix if member in tuned.members]
+    if not scored:
+        return Stage(weights), None
+    blend, score = fit(oof, scored, tuned.rule, [chosen[member] for member in scored])
+    return blend.stages[-1]._replace(weights=weights), score if scored == prefix else None
 
 
 def _oof_score(
@@ -142,33 +212,53 @@ def _oof_score(
         how = "each half scored by a search on the other"
     if source:
         notes.append(f"That is with your postprocess. Without it: {judge(values):.3f}.")
-        own = apply_step(from_source(source), oof.table(values), oof.competition.classes)
-        values = own > 0.5 if oof.decides else own
+        changed = apply_step(from_source(source), oof.table(values), oof.competition.classes)
+        values = changed > 0.5 if oof.decides else changed
     return {"score": None if math.isnan(score := judge(values)) else score, "scored_on": f"{oof}, {how}"}
 
 
-def _cover_classes(
-    oof: OutOfFold, members: list[Member], weights: list[float], budget_s: float
-) -> tuple[list[Member], list[float]]:
+def _cover_classes(oof: OutOfFold, chosen: Weights, rule: PostProcessing, budget_s: float) -> Weights:
     """Add whoever knows a class that these do not, even if no file has it. It hardly counts for the others."""
-    for member in sorted(oof.members, key=lambda member: member.seconds):
-        if (
-            oof.classes_of(member).difference(*map(oof.classes_of, members)) & set(oof.competition.classes)
-            and _costs([*members, member])[-1] <= budget_s
-        ):
-            members, weights = [*members, member], [*weights, _COVERING_WEIGHT]
-    return members, weights
+    useful = _above_chance(oof, oof.members, rule)
+    for member in sorted(oof.members, key=lambda member: (member not in useful, member.seconds)):
+        if _known_classes(oof, member).difference(*map(oof.classes_of, chosen)):
+            _add_if_it_fits(chosen, member, _COVERING_WEIGHT, budget_s)
+    return chosen
 
 
-def _forward(
-    oof: OutOfFold, pool: Sequence[Member], rule: PostProcessing, budget_s: float, keep_all: bool
-) -> tuple[list[Member], list[float]]:
+def _above_chance(oof: OutOfFold, members: Sequence[Member], rule: PostProcessing) -> list[Member]:
+    return [member for member in members if not is_chance(oof, class_skill(oof, oof.scores(member, rule)))]
+
+
+def _choose(oof: OutOfFold, rule: PostProcessing, budget_s: float, method: str, trials: int) -> Weights:
+    """Choose among the members that fit the time. One that guesses is chosen only if all do."""
+    pool = remove_at_random(oof, rule, trials) if method == "removal" else oof.members
+    pool = pool if min(member.seconds for member in pool) <= budget_s else oof.members
+    pool = [member for member in pool if member.seconds <= budget_s]
+    return _forward(oof, _above_chance(oof, pool, rule) or pool, rule, budget_s, method == "removal")
+
+
+def _only_dilutes(oof: OutOfFold, added: Scores, before: Scores, after: Scores) -> bool:
+    """Whether a member is far below the blend on the classes that both know, and does not visibly raise their AUC.
+
+    It would drag the probabilities towards its own, which a metric of the order does not show.
+    """
+    skill = class_skill(oof, before)
+    is_weak = np.nansum(class_skill(oof, added) - _FAR_BELOW * skill) < 0
+    return bool(is_weak and pd.Series(class_skill(oof, after) - skill).mean() < smallest_gain(oof))
+
+
+def _forward(oof: OutOfFold, pool: Sequence[Member], rule: PostProcessing, budget_s: float, keep_all: bool) -> Weights:
     """Start with the best single member, and add one at a time. With `keep_all`, only order them."""
-    singles = {member: fit(oof, [member], rule) for member in pool if member.seconds <= budget_s}
+    singles = {member: fit(oof, [member], rule) for member in pool}
     first = max(singles, key=lambda member: (singles[member][1], -member.seconds))
-    members, weights, stage, best = [first], [1.0], singles[first][0].stages[0], singles[first][1]
+    members = [first]
+    weights = [1.0]
+    blend, best = singles[first]
+    stage = blend.stages[0]
+    blended = oof.scores(first, rule)
     # What each other member gained per CPU second when it was last tried, or what it lost.
-    blended, worth = oof.scores(first, rule), {member: math.inf for member in singles if member is not first}
+    worth = {member: math.inf for member in singles if member is not first}
 
     def extra_seconds(member: Member) -> float:
         return max(1e-3, _costs([*members, member])[-1] - _costs(members)[-1])
@@ -182,19 +272,24 @@ def _forward(
         tried = sorted(worth, key=worth.__getitem__, reverse=True)[: _SHORTLIST if len(members) > 1 else None]
         gains = {member: score_with(member, 1.0) - best for member in tried}
         worth |= {member: gain / extra_seconds(member) if gain > 0 else gain for member, gain in gains.items()}
-        chosen, weight = max(tried, key=worth.__getitem__), 1.0
+        chosen = max(tried, key=worth.__getitem__)
+        del worth[chosen]
+        weight = 1.0
         if not keep_all:
             lighter = score_with(chosen, 0.5) - best
             weight = 0.5 if lighter > gains[chosen] + smallest_gain(oof) / 2 else 1.0
             # A member that does no visible harm stays: averaging tends to pay on new data.
             if max(gains[chosen], lighter) < -smallest_gain(oof):
                 break
-        blended = average([blended, oof.scores(chosen, rule)], [sum(weights), weight])
-        members, weights = [*members, chosen], [*weights, weight]
+        with_chosen = average([blended, oof.scores(chosen, rule)], [sum(weights), weight])
+        if not keep_all and _only_dilutes(oof, oof.scores(chosen, rule), blended, with_chosen):
+            continue
+        blended = with_chosen
+        members.append(chosen)
+        weights.append(weight)
         stage, score = tune_thresholds(oof, [blended], rule, [1.0])
         best = max(best, score)
-        del worth[chosen]
-    return members, weights
+    return dict(zip(members, weights))
 
 
 def remove_at_random(oof: OutOfFold, rule: PostProcessing, trials: int = 3) -> list[Member]:

@@ -8,9 +8,10 @@ from scipy.optimize import minimize
 from scipy.special import log_expit
 
 from kitlib.base.errors import KitError
+from kitlib.competition.metrics import class_auc
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.postprocessing import RULED_OUT, STEPS, PostProcessing, Scores, Stage, answer, average
+from kitlib.inference.postprocessing import ABSENT, RULED_OUT, STEPS, PostProcessing, Scores, Stage, answer, average
 
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
@@ -20,6 +21,21 @@ _CALIBRATION_DOUBT = (0.25, 0.5)  # standard deviations of the scale and the off
 def smallest_gain(oof: OutOfFold) -> float:
     """A smaller change in score is taken for chance: 0.02 on two one-minute files, and 0.002 from 2,500 windows on."""
     return max(0.002, 0.1 / max(1, len(oof.windows)) ** 0.5)
+
+
+def class_skill(oof: OutOfFold, scores: Scores) -> np.ndarray:
+    """(classes,): how far each AUC is above chance. NaN where the files cannot tell, or the class is not known."""
+    logits = scores.windows[oof.rows]
+    known = ~np.isnan(logits).all(axis=0)
+    return class_auc(oof.truth & known, np.nan_to_num(logits, nan=ABSENT)) - 0.5
+
+
+def is_chance(oof: OutOfFold, skill: np.ndarray) -> bool:
+    """Whether the mean of a `class_skill` is within two standard errors of guessing. False if nothing was judged."""
+    judged = ~np.isnan(skill)
+    positives = oof.truth.sum(axis=0)[judged]
+    variances = (1 / positives + 1 / (len(oof.truth) - positives)) / 12  # of a random order's AUC
+    return bool(skill[judged].sum() < 2 * np.sqrt(variances.sum()))
 
 
 def judge(oof: OutOfFold, scores: Sequence[Scores], rule: PostProcessing, stage: Stage) -> float:
@@ -118,16 +134,18 @@ def calibrate(oof: OutOfFold, blend: Blend) -> list[float]:
     """
     if oof.is_focal:
         return [1.0, 0.0]
-    rule, competition = blend.for_people().rule, oof.competition
+    rule = blend.for_people().rule
+    competition = oof.competition
     logits = average([oof.scores(member, rule) for member in blend.members], blend.stages[-1].weights).windows[oof.rows]
     usable = (logits > RULED_OUT) & np.isin(competition.classes, competition.scored_classes)
-    logits, signs = logits[usable].astype(float), np.where(oof.truth[usable], 1, -1)
+    logits = logits[usable].astype(float)
+    signs = np.where(oof.truth[usable], 1, -1)
 
-    def surprise(values: np.ndarray) -> float:
+    def negative_log_posterior(values: np.ndarray) -> float:
         doubt = (((values - [1, 0]) / _CALIBRATION_DOUBT) ** 2).sum() / 2
         return doubt - log_expit(signs * (values[0] * logits + values[1])).sum()
 
-    return minimize(surprise, np.array([1.0, 0.0]), bounds=[(0.1, 10), (None, None)]).x.round(4).tolist()
+    return minimize(negative_log_posterior, np.array([1.0, 0.0]), bounds=[(0.1, 10), (None, None)]).x.round(4).tolist()
 
 
 def halves(oof: OutOfFold) -> list[np.ndarray]:

@@ -42,8 +42,9 @@ class Member:
     runs : those that are shipped, each by name with the digest of its network.
     seconds : of one core, per minute of audio.
     scored_by : the runs whose out-of-fold predictions stand for it, likewise.
-    spread : the standard deviation of a class's logits. Members are blended as if theirs were equal.
+    spread : what its weight is divided by, so that members with unlike logits count alike. See `logit_spreads`.
     passes : `seconds` by ONNX file. Members that share one, such as a model and its probes, pay for it once.
+    classes : those that its runs know.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Member:
     scored_by: dict[str, str] = field(default_factory=dict, compare=False)
     spread: float = field(default=1.0, compare=False)
     passes: dict[str, float] = field(default_factory=dict, hash=False)
+    classes: list[str] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -118,12 +120,14 @@ class Blend:
     def scores(self, timelines: Sequence[Sequence[Timeline]], file: StrPath) -> list[Scores]:
         """A file's scores by the first members, from the timelines of each one's runs."""
         name = below_soundscapes(file, self.edition.soundscape_dir, self.edition.test_dir)
-        (site, _, hour), window_s = parse_soundscape_name(name), self.edition.window_s
-        duration_s, prior = timelines[0][0].duration_s, self.priors.shift(site, hour) if self.priors else None
+        site, _, hour = parse_soundscape_name(name)
+        window_s = self.edition.window_s
+        duration_s = timelines[0][0].duration_s
+        prior = self.priors.shift(site, hour) if self.priors else None
         layout = (count_windows(duration_s, window_s), window_s, self.rule, self.classes, self.site_species.get(site))
         return [
-            member_scores(own, *layout)._replace(duration_s=duration_s, spread=member.spread, prior=prior)
-            for member, own in zip(self.members, timelines)
+            member_scores(lines, *layout)._replace(duration_s=duration_s, spread=member.spread, prior=prior)
+            for member, lines in zip(self.members, timelines)
         ]
 
     def answer(self, members: Sequence[Scores]) -> np.ndarray:
@@ -137,7 +141,8 @@ class Blend:
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
         """(windows, classes) probabilities, never ranks or decisions, from the `scores` of a blend `for_people`."""
-        blended, (scale, offset) = average(members, self.stages[len(members) - 1].weights), self.calibration or (1, 0)
+        blended = average(members, self.stages[len(members) - 1].weights)
+        scale, offset = self.calibration or (1, 0)
         logits = np.where(blended.windows <= RULED_OUT, ABSENT, scale * blended.windows + offset)
         return np.nan_to_num(probabilities(blended._replace(windows=logits), self.rule))
 
@@ -147,7 +152,8 @@ class Blend:
     @classmethod
     def from_json(cls, stored: dict[str, Any], source: StrPath) -> "Blend":
         try:
-            members, stages = [Member(**m) for m in stored["members"]], [Stage(**s) for s in stored["stages"]]
+            members = [Member(**member) for member in stored["members"]]
+            stages = [Stage(**stage) for stage in stored["stages"]]
             edition = Edition(**stored["edition"])
             # A blend that was stored without a `species_set` had its thresholds tuned for this one.
             rule = PostProcessing(**{"species_set": "members"} | stored["rule"])

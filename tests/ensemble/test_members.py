@@ -13,8 +13,9 @@ from simulated import simulated
 import kitlib
 from kitlib import KitError, plots
 from kitlib.ensemble.members import join_folds
+from kitlib.ensemble.scales import without_lifting_the_flat
 from kitlib.ensemble.tuning import calibrate, fit
-from kitlib.inference.blend import Blend
+from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.priors import Priors
 from kitlib.training.pseudo_labels import PseudoLabels
@@ -126,10 +127,88 @@ def test_members_of_different_scales_blend_like_standardised_ones():
 
 def test_spreads_are_measured_for_unlike_members_only(demo, trained, tmp_path):
     runs = kitlib.find_runs(trained)
+    assert kitlib.predict_oof(demo, runs, trained).members[0].classes == demo.classes
     assert [member.spread for member in kitlib.predict_oof(demo, runs, trained).members] == [1, 1]
     fresh = kitlib.train(demo, BRIEF.replace(loss="softmax"), tmp_path / "fresh")
     learnt, flat = (member.spread for member in kitlib.predict_oof(demo, [runs[0], fresh], tmp_path).members)
-    assert learnt > 3 * flat > 0
+    assert flat > 3 * learnt > 0  # so it counts less
+
+
+def test_a_flat_member_is_not_lifted():
+    spreads = without_lifting_the_flat({"outside": 3.1, "trained": 1.2, "begun": 0.1, "constant": 0.0})
+    assert spreads == {"outside": 3.1, "trained": 1.2, "begun": 10, "constant": 1000}
+    assert without_lifting_the_flat({"a": 0.2, "b": 0.1}) == {"a": 0.2, "b": 0.1}
+    assert without_lifting_the_flat({"a": 0.0, "b": 0.0}) == {}
+
+
+def with_logits(oof, name, change):
+    """`oof`, with `change` applied to each timeline of a member."""
+    for lines in next(files for member, files in oof.timelines.items() if member.name == name):
+        lines[0] = change(lines[0])
+    return oof
+
+
+def knowing(oof, name, count):
+    """`oof`, in which a member knows only its first `count` classes."""
+    classes = [*oof.competition.classes[:count], *[""] * (len(oof.competition.classes) - count)]
+    return with_logits(oof, name, lambda line: dataclasses.replace(line, classes=classes))
+
+
+def weights_of(blend):
+    return [(member.name, weight) for member, weight in zip(blend.members, blend.stages[-1].weights)]
+
+
+@pytest.mark.parametrize("year", [2021, 2023, 2026])
+@pytest.mark.parametrize("signal", [0, 0.6])
+def test_a_weak_member_stays_out_though_it_leaves_the_order_alone(signal, year):
+    oof = simulated([("good", 1, 3), ("weak", 0.1, signal), ("also good", 1, 3)], year=year)
+    with_logits(oof, "weak", lambda line: dataclasses.replace(line, logits=line.logits / 100 - 4))
+    assert {member.name for member in kitlib.search(oof).members} == {"good", "also good"}
+
+
+def test_a_member_that_guesses_gets_no_weight_for_knowing_more_classes():
+    for seed in range(6):
+        oof = knowing(simulated([("good", 1, 3), ("guess", 1, 0)], files=4, seed=seed), "good", 5)
+        assert weights_of(kitlib.search(oof)) == [("good", 1), ("guess", 0.01)]
+
+
+@pytest.mark.parametrize(
+    ("signal", "expected"),
+    [
+        (0.1, [("outside", 1), ("own", 0.01)]),
+        (1.3, [("own", 1), ("outside", pytest.approx(2, abs=0.3))]),
+        (4, [("own", 1), ("outside", 1)]),
+    ],
+)
+def test_an_unscored_member_counts_the_more_the_weaker_the_scored_are(signal, expected):
+    oof = simulated([("own", 1, signal)])
+    oof.unscored.append(Member("outside", {"outside": ""}, 1, classes=oof.competition.classes[:5]))
+    blend = kitlib.search(oof)
+    assert weights_of(blend) == expected and ("are weak" in str(blend)) == (signal < 1)
+
+
+def test_a_weak_member_does_not_take_the_time_of_an_unscored_one():
+    oof = simulated([("own", 10, 0.1)])
+    oof.unscored.append(Member("outside", {"outside": ""}, 10, classes=oof.competition.classes))
+    assert weights_of(kitlib.search(oof)) == [("outside", 1)]
+
+
+@pytest.mark.parametrize("year", [2021, 2026])
+def test_the_deadline_never_falls_back_on_a_specialist(year):
+    oof = knowing(simulated([("specialist", 1, 9), ("general", 1, 1)], year=year), "specialist", 2)
+    by_hand = kitlib.search(oof, weights={"specialist": 2, "general": 1})
+    assert weights_of(by_hand) == [("general", 1), ("specialist", 2)]
+    assert by_hand.stages[0] == fit(oof, oof.members[1:], by_hand.rule)[0].stages[0]
+    windows = oof.windows.assign(labels=[tuple({"c0", "c1"} & set(labels)) for labels in oof.windows["labels"]])
+    only_its_labels = dataclasses.replace(oof, windows=windows)
+    assert [member.name for member in kitlib.search(only_its_labels).members] == ["general", "specialist"]
+
+    oof = knowing(simulated([("specialist", 1, 9)], year=year), "specialist", 2)
+    oof.unscored.append(Member("outside", {"outside": ""}, 1, classes=oof.competition.classes))
+    for weights in (None, {"specialist": 2, "outside": 1}):
+        blend = kitlib.search(oof, weights=weights)
+        blend.check("The blend")
+        assert blend.members[0].name == "outside" and blend.report["score"] is not None
 
 
 def test_calibration_recovers_the_true_odds():

@@ -127,3 +127,31 @@ def test_a_refit_that_came_after_the_search_changes_nothing(demo, runs, work, tr
     with mock.patch("kitlib.ensemble.members.cpu_seconds", return_value=1.0):
         before, after = (review(demo, some, work, trained / "blend.json") for some in (runs, runs + refits))
     np.testing.assert_array_equal(after.blended, before.blended)
+
+
+def test_only_a_blend_that_confirms_most_labels_corrects_one(demo, runs, work):
+    result = review(demo, runs, work, work / "blend.json", focal=True)
+    truth = result.oof.truth
+    right = np.where(truth, 0.9, 0.01)
+    single = np.flatnonzero(truth.sum(axis=1) == 1)
+
+    def proposals(rows, values=right):
+        values = values.copy()
+        values[rows] = np.roll(right[rows], 1, axis=1)
+        return dataclasses.replace(result, blended=values).label_errors()
+
+    row = single[0]
+    other = (truth[row].argmax() + 1) % len(demo.classes)
+    expected = [result.oof.files["filename"].iloc[row], demo.classes[other]]
+    assert proposals([row])[["filename", "primary_label"]].to_numpy().tolist() == [expected]
+    assert proposals(single[::3]).empty
+    for never_found in (other, truth[row].argmax()):
+        assert proposals([row], np.where(np.arange(len(demo.classes)) == never_found, 0.01, right)).empty
+
+
+def test_a_calibration_is_not_applied_to_other_members_than_its_own(demo, runs, work, trained, tmp_path):
+    both = kitlib.search(kitlib.predict_oof(demo, runs, work), weights={"first": 1, "second": 1})
+    dataclasses.replace(both, calibration=[9.0, 5.0]).save(tmp_path / "blend.json")
+    assert review(demo, runs, work, tmp_path / "blend.json", focal=True).blend.calibration == [9, 5]
+    with mock.patch("kitlib.ensemble.oof.may_know_focal", lambda some: some[0].name == "first"):
+        assert review(demo, runs, work, tmp_path / "blend.json", focal=True).blend.calibration == [1, 0]
