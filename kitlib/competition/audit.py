@@ -53,7 +53,8 @@ def scan_files(competition: Competition, decode_all: bool = False) -> pd.DataFra
 
 def _inspect(path: str, whole: bool) -> tuple[float, bytes, str, str]:
     """(seconds, a digest of the samples, problem, detail)"""
-    digest, peak = hashlib.sha256(), 0.0
+    digest = hashlib.sha256()
+    peak = 0.0
     if not Path(path).exists():
         return np.nan, b"", "missing file", ""
     try:
@@ -74,12 +75,13 @@ def _short(path: str | Path, competition: Competition) -> str:
 
 def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 10) -> pd.DataFrame:
     """A row per finding: `check` (one of `CHECKS`), `subject`, `detail`. `files` is from `scan_files`."""
-    recordings, windows, findings = competition.recordings, competition.windows, list[tuple[str, ...]]()
-    for kind, own in files.groupby("kind"):
-        if (own["problem"] == "missing file").all():
-            findings.append(("missing file", f"all {len(own):,} {kind}s", "only their table is here"))
+    recordings = competition.recordings
+    findings: list[tuple[str, ...]] = []
+    for kind, of_kind in files.groupby("kind"):
+        if (of_kind["problem"] == "missing file").all():
+            findings.append(("missing file", f"all {len(of_kind):,} {kind}s", "only their table is here"))
         else:
-            bad = own[own["problem"] != ""]
+            bad = of_kind[of_kind["problem"] != ""]
             findings += zip(bad["problem"], [_short(path, competition) for path in bad["path"]], bad["detail"])
     on_disk = audio.audio_in(competition.folder / competition.edition.audio_dir, audio.could_be_audio)
     strays = set(on_disk) - {*map(Path, files["path"]), *competition.backgrounds}
@@ -93,6 +95,6 @@ def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 10) -> p
     primary = recordings["primary_label"]
     lacking("class with no recording", competition.classes, primary)
     lacking("class with no held-out recording", primary, primary[recording_folds(recordings, n_folds) != ALWAYS_TRAIN])
-    lacking("class in no labelled window", competition.scored_classes, set().union(*windows["labels"]))
+    lacking("class in no labelled window", competition.scored_classes, set().union(*competition.windows["labels"]))
     table = pd.DataFrame(findings, columns=["check", "subject", "detail"])
     return table.astype({"check": pd.CategoricalDtype(CHECKS)}).sort_values("check", kind="stable", ignore_index=True)

@@ -1,4 +1,4 @@
-"""Tables of calls that lie beside their recordings: Raven's, Audacity's, BirdNET's, the kit's own, and plain ones."""
+"""Tables of calls that lie among their recordings: Raven's, Audacity's, BirdNET's, the kit's own, and plain ones."""
 
 import contextlib
 import math
@@ -111,10 +111,11 @@ def find_calls(
             found.with_detections.append(path)
             if by_model.all() and not with_detections:
                 continue
-        has_species = any(map(_SPECIES.fullmatch, table))
-        if not (expected or (set(_FILES) & set(table) and (has_species or by_model.any()))):
+        # A list of files with times may be anything, such as where clips were cut from.
+        needs_species = for_labels or not (expected or by_model.any())
+        if not expected and set(_FILES).isdisjoint(table):
             found.doubts["these tables are not used, since they match no recording"].append(str(path))
-        elif for_labels and len(table) and not has_species:
+        elif needs_species and len(table) and not any(map(_SPECIES.fullmatch, table)):
             found.doubts["these tables are not used, since they have no column such as Species"].append(str(path))
         else:
             _add_calls(found, path, _calls(table.assign(by_model=by_model)), named, namesakes)
@@ -227,7 +228,7 @@ def _by_model(table: pd.DataFrame) -> pd.Series:
 def _calls(table: pd.DataFrame) -> pd.DataFrame:
     """The rows that `FoundCalls` describes, with the `file` that each names, if any."""
     files = _files(table)
-    start, end = _times(table, several_files=files.nunique() > 1)
+    start, end = _times(table, files)
     cells = table[[column for column in table if _SPECIES.fullmatch(column)]]
     names = [tuple(_SCORE_IN_LABEL.sub("", cell) for cell in row if cell) for row in cells.to_numpy()]
     if "manual_id" in table:
@@ -239,7 +240,7 @@ def _calls(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([calls, *(calls.assign(names=list(zip(more)))[more != ""] for more in further)])
 
 
-def _times(table: pd.DataFrame, several_files: bool) -> tuple[pd.Series, pd.Series]:
+def _times(table: pd.DataFrame, files: pd.Series) -> tuple[pd.Series, pd.Series]:
     """Where each call starts and ends, in seconds from the start of its file."""
     path = table.attrs["path"]
     first = next(column for column in _STARTS if column in table)
@@ -256,9 +257,11 @@ def _times(table: pd.DataFrame, several_files: bool) -> tuple[pd.Series, pd.Seri
     refuse_cells(table, last, end < start, "is before its start")
     if "file_offset" in table:
         offset = seconds(table, "file_offset")
+        elsewhere = (files == "") & ((offset - start).abs() > 1)
+        refuse_cells(table, "file_offset", elsewhere, "lies in a later file. Add Raven's measurement Begin File")
         end += offset - start
         start = offset
-    elif several_files and first == "begin_time" and "selection" in table:
+    elif files.nunique() > 1 and first == "begin_time" and "selection" in table:
         raise KitError(f"{path}: Raven's times run on through several files. Add its measurement File Offset (s).")
     refuse_cells(table, last, end > MAX_HOURS * 3600, f"is after the limit of {MAX_HOURS} hours")
     return start, end

@@ -144,6 +144,7 @@ def test_a_row_is_used_whole(tmp_path, table, windows):
         ("time,duration (ms),label\n1,7000,blabir\n", "no end or duration in seconds"),
         ("start,end,label\n1,2,blabir\n1500,2500,blabir\n", "line 3: a call starts at 1500 s, but a.wav ends at 20 s"),
         (f"{RAVEN}\tBegin File\tSpecies\n1\t1\t2\ta.wav\tToad\n2\t12\t13\tb.wav\tToad\n", "Add its measurement File"),
+        (f"{RAVEN}\tFile Offset (s)\tSpecies\n1\t26\t27\t6\tToad\n", "line 2: file_offset '6' lies in a later file"),
     ],
 )
 def test_times_that_could_be_misread_are_refused(tmp_path, table, message):
