@@ -398,3 +398,24 @@ def test_a_packed_bundle_follows_a_sample_that_changed_or_stops(demo, bundle, da
     with pytest.raises(KitError, match="10 windows to a file, but the test files have 4"):
         write_submission(bundle, data, output)
     assert not output.exists()
+
+
+def test_the_hidden_run_keeps_the_time_that_its_step_took(demo, bundle, data, tmp_path, monkeypatch):
+    kept = []
+
+    def rehearse(*arguments, real=submit._rehearse):
+        trial = real(*arguments)
+        trial.join()
+        assert trial.seconds > 0
+        trial.seconds = 100
+        return trial
+
+    def score_in_time(*arguments, kept_s):
+        kept.append(kept_s())
+        return deadline.score_in_time(*arguments, kept_s=kept_s)
+
+    monkeypatch.setattr(submit, "_rehearse", rehearse)
+    monkeypatch.setattr(submit, "score_in_time", score_in_time)
+    shutil.copy(demo.recordings["path"][0], data / "test_soundscapes")
+    write_submission(bundle, data, tmp_path / "out.csv", postprocess=lambda table: table)
+    assert kept == [150]
