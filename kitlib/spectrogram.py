@@ -26,6 +26,10 @@ class Geometry(NamedTuple):
     def shortest_input(self) -> int:
         return max(self.receptive_field - 2 * self.padding, self.stride)
 
+    def centres(self, steps: int) -> np.ndarray:
+        """The frame in the middle of what each of the first `steps` logits sees."""
+        return self.stride * np.arange(steps) - self.padding + (self.receptive_field - 1) / 2
+
 
 def triangles(edges: Any, bin_hz: Any) -> Any:
     """Filters of height 1, (..., bands, bins), between (..., bands + 2) `edges` in Hz."""

@@ -26,12 +26,14 @@ def current_gpu() -> str:
 def fastest_networks(threads: int) -> Callable[[Path, NetworkSpec], Network]:
     """What loads networks for this thread's GPU, or else for the CPU. Any thread may call it, and each loads once.
 
-    A GPU runs the PyTorch weights that lie beside the ONNX file, or else that file if ONNX Runtime is built for it.
+    A GPU runs a recipe's network from the PyTorch weights beside its ONNX file. Others need ONNX Runtime's GPU build.
     """
-    gpu, loading, loaded = current_gpu(), threading.Lock(), dict[tuple[Path, str], Network]()
+    gpu = current_gpu()
+    loading = threading.Lock()
+    loaded: dict[tuple[Path, str], Network] = {}
 
     def load(path: Path, spec: NetworkSpec) -> Network:
-        has_weights = gpu and path.with_name("model.safetensors").exists()
+        has_weights = gpu and spec.kind == "mel" and path.with_name("model.safetensors").exists()
         if has_weights and "predictor" not in Run.open(path.parent).info["custom"]:
             return _in_torch(Network(path, spec, threads), gpu)
         return Network(path, spec, threads, gpu if CUDA in onnxruntime.get_available_providers() else "")

@@ -13,12 +13,26 @@ from kitlib.inference.network import EMBEDDING
 def expose_embedding(source: Path, target: Path) -> None:
     """Copy a model, with what its classifier is fed as a further output: its last convolution, or linear layer."""
     model = onnx.load(source)
-    has_map = model.graph.input[0].name == "mel"  # the kit's own networks
-    layers = [node for node in model.graph.node if node.op_type in (["Conv"] if has_map else ["Gemm", "MatMul"])]
-    if layers and EMBEDDING not in [output.name for output in model.graph.output]:
-        model.graph.node.append(helper.make_node("Identity", [layers[-1].input[0]], [EMBEDDING]))
-        model.graph.output.append(helper.make_tensor_value_info(EMBEDDING, onnx.TensorProto.FLOAT, None))
+    graph = model.graph
+    kinds = ["Conv"] if graph.input[0].name == "mel" else ["Gemm", "MatMul"]
+    layers = [node for node in graph.node if node.op_type in kinds]
+    if layers and EMBEDDING not in [output.name for output in graph.output]:
+        features, weights = layers[-1].input[:2]
+        # A float16 model may have float32 inputs and outputs, so the layer's weights tell its precision.
+        precisions = {tensor.name: tensor.data_type for tensor in graph.initializer}
+        precision = precisions.get(weights, graph.output[0].type.tensor_type.elem_type)
+        graph.node.append(helper.make_node("Identity", [features], [EMBEDDING]))
+        graph.output.append(helper.make_tensor_value_info(EMBEDDING, precision, None))
     onnx.save(model, target)
+
+
+def strip_source(path: Path) -> None:
+    """Remove the source lines and paths that PyTorch's exporter notes beside each node. A bundle holds no code."""
+    model = onnx.load(path)
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+    onnx.save(model, path)
 
 
 def copy_whole(source: Path, target: Path) -> None:

@@ -10,33 +10,39 @@ from torch import nn
 
 from kitlib.base.errors import KitError
 from kitlib.files.storage import StrPath
-from kitlib.inference.network import unpack_head
 from kitlib.inference.run import Run
-from kitlib.models.build import MakePredictor, build_model
+from kitlib.models.build import MakeModel, MakePredictor, build_model
 from kitlib.models.model import Model
+from kitlib.models.own import OwnModel, blaming
 from kitlib.recipes import Recipe
 
 
-def load_model(run_dir: StrPath, predictor: MakePredictor | None = None) -> nn.Module:
+def load_model(run_dir: StrPath, predictor: MakePredictor | None = None, model: MakeModel | None = None) -> nn.Module:
     """The trained model, in eval mode: waveforms (batch, samples) at 32 kHz to logits (batch, classes).
 
     Its attribute `classes` names the columns. A probe maps embeddings (batch, dimensions) to logits.
-    A run that was trained with a `predictor` of your own needs it again here.
+    A run that was trained with a `model` or a `predictor` of your own needs it again here.
     """
     run = Run.open(run_dir)
     if run.info["state"] == "imported":
         raise KitError(f"{run.folder} is an outside ONNX model, and has no PyTorch weights.")
-    if "predictor" in run.info["custom"] and not predictor:
-        raise KitError(f"{run.folder} was trained with a predictor of your own. Pass it as `predictor`.")
-    if run.spec.head:
-        state = dict(zip(("weight", "bias"), map(torch.from_numpy, unpack_head(run.spec))))
-        model: nn.Module = nn.Linear(state["weight"].shape[1], len(run.spec.classes))
+    for part, given in {"predictor": predictor, "model": model}.items():
+        if part in run.info["custom"] and not given:
+            raise KitError(f"{run.folder} was trained with a {part} of your own. Pass it as `{part}`.")
+    module: nn.Module
+    if run.spec.reads == "probe":
+        weight, bias = map(torch.from_numpy, run.spec.head_weights)
+        state = {"weight": weight, "bias": bias}
+        module = nn.Linear(weight.shape[1], len(bias))
     else:
         state = safetensors.torch.load_file(run.folder / "model.safetensors")
-        model = build_model(Recipe.from_json(run.info["recipe"]), len(run.spec.classes), False, predictor)
-    model.load_state_dict(state)
-    model.classes = run.spec.classes  # type: ignore[assignment]
-    return model.eval()
+        module = build_model(Recipe.from_json(run.info["recipe"]), len(run.spec.classes), False, predictor, model)
+    with blaming(f"The weights of {run.folder} are those of another model"):
+        module.load_state_dict(state)
+    if isinstance(module, OwnModel):
+        module = module.network
+    module.classes = run.spec.classes  # type: ignore[assignment]
+    return module.eval()
 
 
 class BatchedModel:
@@ -45,17 +51,14 @@ class BatchedModel:
     _one_at_a_time = threading.Lock()  # so that the device's memory does not grow with the cores
 
     def __init__(self, run_dir: StrPath, device: str) -> None:
-        self.model, self.device = cast(Model, load_model(run_dir)).to(device), device
+        self.model = cast(Model, load_model(run_dir)).to(device)
+        self.device = device
 
     def __call__(self, mels: np.ndarray) -> list[np.ndarray]:
-        model, fed = self.model, list[torch.Tensor]()
         with (
             self._one_at_a_time,
             torch.inference_mode(),
             torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False),
-            model.predictor.get_submodule("classifier").register_forward_pre_hook(
-                lambda _, given: fed.append(given[0])
-            ),
         ):
-            outputs = model.pooling.split(model.local_from_mel(torch.from_numpy(mels).to(self.device)))
-            return [output.cpu().numpy() for output in (*outputs, *fed)]
+            outputs = self.model.timeline_outputs(torch.from_numpy(mels).to(self.device))
+            return [output.cpu().numpy() for output in outputs]

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 from zipfile import BadZipFile
 
 import numpy as np
@@ -21,21 +21,40 @@ from kitlib.files.storage import fingerprint
 from kitlib.inference.timeline import Timeline
 from kitlib.spectrogram import Geometry, Spectrogram
 
-EMBEDDING = "embedding"  # the name of that output in the kit's own networks
+EMBEDDING = "embedding"  # the name of that output in the networks that the kit exports
 TOLERANCE = 0.02  # of an export, in logits; float32 rounding stays near 1e-4
+MAXIMUM = -1.0  # the stored sharpness of max pooling, since JSON has no infinity
 CUDA = "CUDAExecutionProvider"
 # Recordings end at any length, and cuDNN would tune itself for each. TF32 would round more than the CPU does.
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
+_INPUT_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64}
 _sessions = weakref.WeakValueDictionary[tuple[str, int, str], onnxruntime.InferenceSession]()
 Chunk = tuple[np.ndarray, int]  # features (bands, frames), and the first one's number in its recording
+Outputs = dict[str, np.ndarray]  # by their names in the ONNX file
 # From mel magnitudes (batch, bands, frames) to all outputs of the ONNX file, each (batch, channels, rows, steps).
 Batched = Callable[[np.ndarray], list[np.ndarray]]
 
 
 @dataclass(frozen=True)
 class NetworkSpec:
-    """All that is needed, beside the ONNX file, to make a timeline."""
+    """All that is needed, beside the ONNX file, to make a timeline.
 
+    `kind` says what the file is:
+
+    - "mel": a recipe's network, from a spectrogram of any length to local logits;
+    - "waveform": a user's own model, from one excerpt to its logits;
+    - "outside": an imported model, from one window to scores for classes of its own.
+
+    `reads` says what the timeline holds:
+
+    - "logits": the file's own;
+    - "class_map": the competition's classes among the scores in `output`;
+    - "embedding": `output` as it is, without classes;
+    - "probe": a linear `head` on the embedding in `output`.
+    """
+
+    kind: Literal["mel", "waveform", "outside"]
+    reads: Literal["logits", "class_map", "embedding", "probe"]
     classes: list[str]
     sha256: str
     features: Spectrogram
@@ -43,21 +62,27 @@ class NetworkSpec:
     context_s: float  # the length of a chunk
     margin_s: float  # what a chunk sees on either side, and gives no logits for
     excerpt_s: float  # a short last chunk reaches back to this length
-    sharpness: list[float]  # as `Timeline` has it, but negative for the maximum, since JSON has no infinity
+    sharpness: list[float]  # as `Timeline` has it, or `MAXIMUM`
     softmax: bool = False  # as `Timeline` has it
-    # Which output to read, if not the logits of the kit's own network. Without `classes`, it is an embedding.
     output: str = ""
-    head: str = ""  # a probe's linear map from that embedding to its classes: see `pack_head`
+    head: str = ""  # a row of float32 weights and a bias per class, in base64
     # Outside models only
     columns: list[int] | None = None  # of the first classes
     relatives: list[list[int]] | None = None  # for each further class, the columns whose highest stands in for it
     probabilities: bool = False  # whether its scores have been through a sigmoid
-    embedding: str = ""  # the name of that output
+    embedding: str = ""  # the name of that output, if it has one
+
+    def __post_init__(self) -> None:
+        if bool(self.head) != (self.reads == "probe"):
+            raise KitError("A probe, and no other network, has a head.")
 
     @property
     def is_outside(self) -> bool:
-        """Whether it takes the waveform, in windows of a fixed length."""
-        return not self.features.bands
+        return self.kind == "outside"
+
+    @property
+    def has_embedding(self) -> bool:
+        return not self.is_outside or bool(self.embedding)
 
     @property
     def known_classes(self) -> list[str]:
@@ -67,7 +92,9 @@ class NetworkSpec:
     @property
     def columns_of_timeline(self) -> list[str]:
         """An outside softmax has one more, without a name, for all classes that the competition lacks."""
-        return self.classes + [""] * (self.softmax and self.columns is not None)
+        if self.softmax and self.reads == "class_map":
+            return [*self.classes, ""]
+        return self.classes
 
     @property
     def file_name(self) -> str:
@@ -77,25 +104,48 @@ class NetworkSpec:
     @functools.cached_property
     def digest(self) -> str:
         """Differs whenever the timelines would. A field that is added later leaves it as it is."""
-        return fingerprint({name: value for name, value in self.to_json().items() if value})
+        fields = self.to_json()
+        del fields["kind"], fields["reads"]  # the other fields imply these
+        return fingerprint({name: value for name, value in fields.items() if value})
+
+    def as_embedder(self) -> Self:
+        """The same file, read for its embedding, which pools by its mean."""
+        return dataclasses.replace(
+            self, reads="embedding", output=self.embedding or EMBEDDING, classes=[], sharpness=[0.0],
+            softmax=False, head="", columns=None, relatives=None, probabilities=False,
+        )  # fmt: skip
+
+    def as_probe(self, classes: list[str], weights: np.ndarray, bias: np.ndarray, softmax: bool) -> Self:
+        """The same file under a linear head of (classes, dimensions) `weights` and a (classes,) `bias`."""
+        head = base64.b64encode(np.column_stack([weights, bias]).astype("<f4").tobytes()).decode()
+        return dataclasses.replace(self.as_embedder(), reads="probe", classes=classes, head=head, softmax=softmax)
+
+    @functools.cached_property
+    def head_weights(self) -> tuple[np.ndarray, np.ndarray]:
+        """What `as_probe` was given."""
+        values = np.frombuffer(base64.b64decode(self.head), "<f4").reshape(len(self.classes), -1)
+        return values[:, :-1].copy(), values[:, -1].copy()
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"geometry": self.geometry._asdict()}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "NetworkSpec":
-        features, geometry = Spectrogram(**stored["features"]), Geometry(**stored["geometry"])
-        return dataclasses.replace(cls(**stored), features=features, geometry=geometry)
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        fields = _implied_kinds(stored) | stored
+        fields["features"] = Spectrogram(**stored["features"])
+        fields["geometry"] = Geometry(**stored["geometry"])
+        return cls(**fields)
 
 
-def pack_head(weights: np.ndarray, bias: np.ndarray) -> str:
-    """(classes, dimensions) weights and (classes,) biases, as text for JSON."""
-    return base64.b64encode(np.column_stack([weights, bias]).astype("<f4").tobytes()).decode()
-
-
-def unpack_head(spec: NetworkSpec) -> tuple[np.ndarray, np.ndarray]:
-    values = np.frombuffer(base64.b64decode(spec.head), "<f4").reshape(len(spec.classes), -1)
-    return values[:, :-1].copy(), values[:, -1].copy()
+def _implied_kinds(stored: dict[str, Any]) -> dict[str, Any]:
+    """`kind` and `reads` for a description that was stored without them."""
+    if stored.get("head"):
+        reads = "probe"
+    elif stored.get("output"):
+        reads = "class_map" if stored["classes"] else "embedding"
+    else:
+        reads = "logits"
+    return {"kind": "mel" if stored["features"]["bands"] else "outside", "reads": reads}
 
 
 def read_weights(path: Path, sha256: str) -> bytes:
@@ -111,8 +161,9 @@ def read_weights(path: Path, sha256: str) -> bytes:
 @functools.cache
 def _share_one_arena() -> None:
     """Sessions would each keep their peak memory, gigabytes for a ten-minute chunk."""
-    kind, place = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
-    onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = onnxruntime.OrtMemoryInfo("Cpu", arena, 0, onnxruntime.OrtMemType.DEFAULT)
+    onnxruntime.create_and_register_allocator(memory, None)
 
 
 def _open_session(path: Path, sha256: str, threads: int, gpu: str) -> onnxruntime.InferenceSession:
@@ -133,18 +184,25 @@ def _open_session(path: Path, sha256: str, threads: int, gpu: str) -> onnxruntim
     return _sessions.setdefault((sha256, threads, gpu), session)
 
 
+def run_window(session: onnxruntime.InferenceSession, names: list[str] | None, samples: np.ndarray) -> list[Any]:
+    """The outputs of a network that takes waveforms, for one window, in whatever precision it was saved."""
+    entry = session.get_inputs()[0]
+    return session.run(names, {entry.name: samples[None].astype(_INPUT_TYPES.get(entry.type, np.float32))})
+
+
 class Network:
     """An ONNX file ready to run, and a way to read its outputs. One instance serves any number of threads."""
 
     def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1, gpu: str = "") -> None:
-        self.path, self.spec, self.session = path, spec, _open_session(path, spec.sha256, threads, gpu)
+        self.path = path
+        self.spec = spec
+        self.session = _open_session(path, spec.sha256, threads, gpu)
         self.batched: Batched | None = None  # if set, it runs in place of the session
-        self._inputs = [entry.name for entry in self.session.get_inputs()]
         self.all_outputs = [entry.name for entry in self.session.get_outputs()]
-        self._outputs = [spec.output] if spec.output else [name for name in self.all_outputs if name != EMBEDDING]
-        self._head = unpack_head(spec) if spec.head else None
-        sharpness = np.array(spec.sharpness, np.float32)
-        self._sharpness = np.where(sharpness < 0, np.float32(np.inf), sharpness)
+        if spec.reads == "logits":  # and attention logits, if it has them
+            self._outputs = [name for name in self.all_outputs if name != EMBEDDING]
+        else:
+            self._outputs = [spec.output]
 
     def __call__(self, frames: np.ndarray) -> Timeline:
         """The timeline of one chunk of features, (bands, frames)."""
@@ -152,78 +210,87 @@ class Network:
 
     def run_for(self, readers: Sequence["Network"], chunks: Sequence[Chunk]) -> list[list[Timeline]]:
         """Run each chunk once, and give its timeline for each of the `readers` of this file."""
-        names, inputs = sorted({name for reader in readers for name in reader._outputs}), [chunk[0] for chunk in chunks]
-        results = (
-            [self._run_outside(own, names) for own in inputs] if self.spec.is_outside else self._run_own(inputs, names)
-        )
-        lines = []
-        for (frames, first_frame), (outputs, centres) in zip(chunks, results):
+        names = sorted({name for reader in readers for name in reader._outputs})
+        inputs = [frames for frames, _ in chunks]
+        run = self._run_mels if self.spec.kind == "mel" else self._run_waveforms
+        timelines = []
+        for (frames, first_frame), (outputs, centres) in zip(chunks, run(inputs, names)):
             times = self.spec.features.frame_time(first_frame + centres.clip(0, frames.shape[1] - 1))
-            lines.append([reader._read(dict(zip(names, outputs)), times) for reader in readers])
-        return lines
+            timelines.append([reader._read(outputs, times) for reader in readers])
+        return timelines
 
-    def _run_own(self, mels: list[np.ndarray], names: list[str]) -> list[tuple[list[np.ndarray], np.ndarray]]:
+    def _run_waveforms(self, chunks: list[np.ndarray], names: list[str]) -> list[tuple[Outputs, np.ndarray]]:
+        """For each chunk: outputs as (windows, channels), and the sample at the centre of each window.
+
+        As few windows as cover a chunk are spread evenly over it. A short chunk is looped.
+        """
+        size = self.spec.geometry.receptive_field
+        results = []
+        for chunk in chunks:
+            samples = _looped(chunk, size)[0]
+            starts = np.linspace(0, len(samples) - size, math.ceil((len(samples) - 1) / size)).astype(int)
+            windows = [run_window(self.session, names, samples[start : start + size]) for start in starts]
+            outputs = {name: np.concatenate(values, dtype=np.float32) for name, values in zip(names, zip(*windows))}
+            results.append((outputs, starts + (size - 1) / 2))
+        return results
+
+    def _run_mels(self, mels: list[np.ndarray], names: list[str]) -> list[tuple[Outputs, np.ndarray]]:
         """For each chunk: outputs as (steps, rows, channels), and the frame at the centre of each step."""
         geometry = self.spec.geometry
-        shortest, first = geometry.shortest_input, (geometry.receptive_field - 1) / 2 - geometry.padding
-        mels = [
-            np.pad(mel, ((0, 0), (0, shortest - mel.shape[1])), "wrap") if mel.shape[1] < shortest else mel
-            for mel in mels
+        mels = [_looped(mel, geometry.shortest_input) for mel in mels]
+        maps = self._run_batches(self.batched, mels) if self.batched else [self._run_mel(mel, names) for mel in mels]
+        return [
+            ({name: outputs[name].T for name in names}, geometry.centres(outputs[names[0]].shape[2]))
+            for outputs in maps
         ]
-        outputs = (
-            self._run_batches(self.batched, mels, names)
-            if self.batched
-            else [self._run_one(mel, names) for mel in mels]
-        )
-        return [([output.T for output in own], first + geometry.stride * np.arange(own[0].shape[2])) for own in outputs]
 
-    def _run_one(self, mel: np.ndarray, names: list[str]) -> list[np.ndarray]:
+    def _run_mel(self, mel: np.ndarray, names: list[str]) -> Outputs:
         feed = {"mel": np.ascontiguousarray(mel)[None]}
-        if "median" in self._inputs:  # ONNX has no fast median
+        if any(entry.name == "median" for entry in self.session.get_inputs()):  # ONNX has no fast median
             middle = (mel.shape[1] - 1) // 2
             feed["median"] = np.partition(feed["mel"], middle, axis=2)[:, :, middle : middle + 1].copy()
-        return [output[0] for output in self.session.run(names, feed)]
+        return {name: output[0] for name, output in zip(names, self.session.run(names, feed))}
 
-    def _run_batches(self, batched: Batched, mels: list[np.ndarray], names: list[str]) -> list[list[np.ndarray]]:
+    def _run_batches(self, batched: Batched, mels: list[np.ndarray]) -> list[Outputs]:
         """Chunks of one length go together."""
-        lengths, found = np.array([mel.shape[1] for mel in mels]), dict[int, list[np.ndarray]]()
-        for length in set(lengths):
-            rows = np.flatnonzero(lengths == length).tolist()
-            outputs = dict(zip(self.all_outputs, batched(np.stack([mels[row] for row in rows]))))
-            found |= {row: [outputs[name][place] for name in names] for place, row in enumerate(rows)}
-        return [found[row] for row in range(len(mels))]
+        results: dict[int, Outputs] = {}
+        for shape in {mel.shape for mel in mels}:
+            numbers = [number for number, mel in enumerate(mels) if mel.shape == shape]
+            batch = np.stack([mels[number] for number in numbers])
+            for number, outputs in zip(numbers, zip(*batched(batch))):
+                results[number] = dict(zip(self.all_outputs, outputs))
+        return [results[number] for number in range(len(mels))]
 
-    def _run_outside(self, samples: np.ndarray, names: list[str]) -> tuple[list[np.ndarray], np.ndarray]:
-        """As few of the model's windows as cover the chunk, evenly spread. A short chunk is looped."""
-        size = self.spec.geometry.receptive_field
-        samples = np.pad(samples[0], (0, max(0, size - samples.shape[1])), mode="wrap")
-        starts = np.linspace(0, len(samples) - size, math.ceil((len(samples) - 1) / size)).astype(int)
-        windows = [self.session.run(names, {self._inputs[0]: samples[None, start : start + size]}) for start in starts]
-        return [np.array(output, np.float32) for output in zip(*windows)], starts + (size - 1) / 2
-
-    def _read(self, outputs: dict[str, np.ndarray], times: np.ndarray) -> Timeline:
+    def _read(self, outputs: Outputs, times: np.ndarray) -> Timeline:
         spec = self.spec
         logits, *attention = (outputs[name].reshape(-1, outputs[name].shape[-1]) for name in self._outputs)
-        if self._head:
-            logits = logits @ self._head[0].T + self._head[1]
-        elif spec.columns is not None:
+        if spec.reads == "probe":
+            head, bias = spec.head_weights
+            logits = logits @ head.T + bias
+        elif spec.reads == "class_map":
             logits = _pick_classes(logits, spec)
-        weights = np.exp(attention[0]) if attention else np.ones((len(logits), 1), np.float32)
         return Timeline(
-            times.repeat(len(logits) // len(times)),
-            logits,
-            weights,
-            logits,
-            self._sharpness,
-            spec.softmax,
-            spec.columns_of_timeline,
+            times=times.repeat(len(logits) // len(times)),  # frequency rows share a stamp
+            logits=logits,
+            weights=np.exp(attention[0]) if attention else np.ones((len(logits), 1), np.float32),
+            peaks=logits,
+            sharpness=np.array([np.inf if value == MAXIMUM else value for value in spec.sharpness], np.float32),
+            softmax=spec.softmax,
+            classes=spec.columns_of_timeline,
         )
+
+
+def _looped(frames: np.ndarray, length: int) -> np.ndarray:
+    """(bands, frames), repeated in time if it has fewer than `length`."""
+    missing = length - frames.shape[1]
+    return np.pad(frames, ((0, 0), (0, missing)), "wrap") if missing > 0 else frames
 
 
 def _pick_classes(scores: np.ndarray, spec: NetworkSpec) -> np.ndarray:
     """An outside model's (windows, its classes) as logits of the competition's. A softmax needs the others' sum too."""
-    columns, relatives = spec.columns or [], spec.relatives or []
-    parts = [scores[:, columns], *(scores[:, own].max(axis=1) for own in relatives)]
+    columns = spec.columns or []
+    relatives = spec.relatives or []
+    parts = [scores[:, columns], *(scores[:, genus].max(axis=1) for genus in relatives)]
     if spec.softmax:
         others = np.delete(scores, sum(relatives, columns), axis=1)
         parts.append(logsumexp(np.pad(others, ((0, 0), (0, 1)), constant_values=-30), axis=1))
@@ -235,7 +302,8 @@ def check_export(network: Network, probe: Path) -> float:
     """The largest difference from the logits that PyTorch gave for the probe's audio. Raises if it matters."""
     try:
         with np.load(probe) as stored:
-            samples, expected = stored["samples"], stored["logits"]
+            samples = stored["samples"]
+            expected = stored["logits"]
     except (OSError, ValueError, KeyError, EOFError, BadZipFile) as error:
         raise KitError(f"{probe} is missing or damaged, so the export cannot be checked: {error}") from error
     logits = network(network.spec.features(samples)).logits

@@ -14,7 +14,7 @@ from kitlib.competition.split import declared_ids
 from kitlib.files.audio import trial_noise
 from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_document, write_manifest
 from kitlib.inference.class_maps import match_labels, read_class_map, read_labels
-from kitlib.inference.network import NetworkSpec
+from kitlib.inference.network import MAXIMUM, NetworkSpec, run_window
 from kitlib.inference.run import Run
 from kitlib.spectrogram import Geometry, Spectrogram
 
@@ -50,17 +50,19 @@ def import_onnx(
     """
     from kitlib.inference.graphs import copy_whole, expose_embedding  # nothing else here needs the onnx package
 
-    model, folder = Path(model).expanduser(), Path(folder).expanduser()
+    model = Path(model).expanduser()
+    folder = Path(folder).expanduser()
     size = round(checked("rate", rate, Count) * checked("window_s", window_s, Positive))
     if (labels is None) == (class_map is None):
         raise KitError(f"{model} needs either `labels`, its own label file, or a `class_map`.")
     ids = declared_ids(seen or (), competition)
     with atomic_folder(folder, "run") as scratch:
-        copy_whole(model, scratch / "model.onnx")
-        outputs = _try_on_noise(model, scratch / "model.onnx", size)
+        copy = scratch / "model.onnx"
+        copy_whole(model, copy)
+        outputs = _try_on_noise(model, copy, size)
         if len(outputs) == 1:  # as in BirdNET's usual export
-            expose_embedding(scratch / "model.onnx", scratch / "model.onnx")
-            outputs = _try_on_noise(model, scratch / "model.onnx", size)
+            expose_embedding(copy, copy)
+            outputs = _try_on_noise(model, copy, size)
         output, embedding = _find_outputs(model, outputs, output, embedding)
         scores = outputs[output]
         columns, stand_ins = (
@@ -75,14 +77,13 @@ def import_onnx(
             raise KitError(
                 f"The class map has the index {max(columns.values())}, but {model} has {len(scores)} columns."
             )
-        probabilities = bool(((scores >= 0) & (scores <= 1)).all()) if probabilities is None else probabilities
-        # A model that was trained with sigmoids finds next to nothing in noise.
-        softmax = (
-            bool(not probabilities and expit(scores).sum() > max(2, len(scores) / 10)) if softmax is None else softmax
-        )
+        if probabilities is None:
+            probabilities = bool(scores.min() >= 0 and scores.max() <= 1)
+        if softmax is None:  # a model that was trained with sigmoids finds next to nothing in noise
+            softmax = bool(not probabilities and expit(scores).sum() > max(2, len(scores) / 10))
         spec = NetworkSpec(
-            classes=[*columns, *stand_ins], sha256=file_digest(scratch / "model.onnx"),
-            features=Spectrogram(rate=int(rate)), sharpness=[-1.0],
+            kind="outside", reads="class_map", classes=[*columns, *stand_ins], sha256=file_digest(copy),
+            features=Spectrogram(rate=int(rate)), sharpness=[MAXIMUM],
             geometry=Geometry(size, size, 0), context_s=window_s, margin_s=0.0, excerpt_s=window_s,
             output=output, embedding=embedding, columns=list(columns.values()), relatives=list(stand_ins.values()),
             probabilities=probabilities, softmax=softmax,
@@ -112,11 +113,11 @@ def _try_on_noise(model: Path, copy: Path, size: int) -> dict[str, np.ndarray]:
     """The outputs that are one vector per window."""
     try:
         session = onnxruntime.InferenceSession(copy.read_bytes(), providers=["CPUExecutionProvider"])
-        noise = trial_noise(size)[None]
-        results = session.run(None, {session.get_inputs()[0].name: noise})
+        results = run_window(session, None, trial_noise(size))
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise KitError(f"{model} does not take {size} samples, which is `rate` times `window_s`: {error}") from error
-    vectors = {entry.name: result[0] for entry, result in zip(session.get_outputs(), results) if np.ndim(result) == 2}
+    named = zip(session.get_outputs(), results)
+    vectors = {entry.name: result[0].astype(np.float32) for entry, result in named if np.ndim(result) == 2}
     if not vectors or not all(np.isfinite(vector).all() for vector in vectors.values()):
         raise KitError(f"{model} gives no (batch, classes) scores, or some that are not finite.")
     return vectors
@@ -128,8 +129,10 @@ def _find_outputs(model: Path, outputs: dict[str, np.ndarray], output: str, embe
     embedding = embedding or next(iter(named), "")
     rest = [name for name in outputs if name != embedding]
     likely = [name for name in rest if name.lower().startswith(("logit", "label", "score", "prob"))] or rest
-    output = output or (likely[0] if len(likely) == 1 else "")
+    if not output and len(likely) == 1:
+        output = likely[0]
     check_choice(f"output of {model.name}", output, outputs)
-    embedding = embedding or (next(name for name in outputs if name != output) if len(outputs) == 2 else "")
+    if not embedding and len(outputs) == 2:
+        embedding = next(name for name in outputs if name != output)
     check_choice(f"embedding of {model.name}", embedding, [*outputs, ""])
     return output, embedding

@@ -38,7 +38,7 @@ class Run:
     @property
     def digest(self) -> str:
         """What a blend knows it by. A model and its probes have one file, and differ in how they read it."""
-        return self.spec.digest if self.spec.output else self.spec.sha256
+        return self.spec.sha256 if self.spec.reads == "logits" else self.spec.digest
 
     @property
     def onnx_path(self) -> Path:
@@ -53,19 +53,18 @@ class Run:
     @cached_property
     def embedder(self) -> "Run":
         """This run, read for what its classifier is fed: timelines without classes, which pool by their mean."""
-        spec, folder = self.spec, self.folder
-        if spec.output and not spec.classes:
+        if self.spec.reads == "embedding":
             return self
-        if spec.is_outside and not spec.embedding:
-            raise KitError(f"{folder} has no embedding output, and no last linear layer whose input could be one.")
-        if not spec.is_outside and EMBEDDING not in self.network().all_outputs:
+        if not self.spec.has_embedding:
+            raise KitError(f"{self.folder} has no embedding output, and no last linear layer whose input could be one.")
+        folder = self.folder
+        spec = self.spec.as_embedder()
+        if spec.kind == "mel" and EMBEDDING not in self.network().all_outputs:  # exported before there was one
             from kitlib.inference.graphs import expose_embedding  # nothing else here needs the onnx package
 
             folder = Path(tempfile.mkdtemp(self.name))
             expose_embedding(self.onnx_path, folder / "model.onnx")
             spec = replace(spec, sha256=file_digest(folder / "model.onnx"))
-        spec = replace(spec, output=spec.embedding or EMBEDDING, classes=[], sharpness=[0.0], softmax=False, head="")
-        spec = replace(spec, columns=None, relatives=None, probabilities=False)
         return Run(folder, self.info | {"network": spec.to_json()})
 
     def network(self, threads: int = 1) -> Network:

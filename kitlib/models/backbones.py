@@ -21,14 +21,21 @@ class Predictor(nn.Module):
 
     def __init__(self, body: nn.Module, head: nn.Module, width: int, outputs: int) -> None:
         super().__init__()
-        self.body, self.head, self.classifier = body, head, nn.Conv2d(width, outputs, 1)
+        self.body = body
+        self.head = head
+        self.classifier = nn.Conv2d(width, outputs, 1)
         self.dropout_samples = 1
 
     def forward(self, image: Tensor) -> Tensor:
+        return self.logits_and_features(image)[0]
+
+    def logits_and_features(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Local logits, and what the classifier was fed: (batch, width, rows, steps)."""
         features = self.body(image)
         if self.training and self.dropout_samples > 1:
             features = features.repeat(self.dropout_samples, 1, 1, 1)
-        return self.classifier(self.head(features))
+        features = self.head(features)
+        return self.classifier(features), features
 
 
 class Layer(nn.Sequential):
@@ -107,6 +114,32 @@ def _add_drop_path(body: nn.Module, rate: float) -> None:
         branch.register_forward_hook(lambda branch, _, output: branch.drop_path(output))
 
 
+def _create(name: str, pretrained: bool, drop_path: float) -> nn.Module:
+    """A timm model for one input channel, without its classifier."""
+    options: dict[str, Any] = {}
+    if name.startswith("tf_"):  # TensorFlow's padding depends on the input's length, and would move the time stamps
+        options["pad_type"] = ""
+    if drop_path and not name.startswith(_EFFICIENTVIT):
+        options["drop_path_rate"] = drop_path
+    no_drop_path = KitError(f"timm's {name!r} has no stochastic depth. Set drop_path=0.")
+    try:
+        network = timm.create_model(name, pretrained, in_chans=1, num_classes=0, **options)
+    except Exception as error:  # the hub's errors share no other base
+        if "drop_path_rate" in str(error):
+            raise no_drop_path from error
+        if not pretrained:
+            raise KitError(f"The timm model {name!r} cannot be had: {error}.") from error
+        raise KitError(
+            f"The pretrained timm model {name!r} cannot be had: {error}. "
+            "Give `weights` a local file, or set pretrained=False for a random start."
+        ) from error
+    if drop_path:
+        _add_drop_path(network, drop_path)
+        if not any(isinstance(module, DropPath) for module in network.modules()):
+            raise no_drop_path
+    return network
+
+
 def timm_backbone(
     name: str,
     outputs: int,
@@ -122,21 +155,7 @@ def timm_backbone(
     Unless `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
     A `head_width` puts a layer of that many channels first, which spans all rows and so knows a call's pitch.
     """
-    # TensorFlow's padding depends on the input's length, and would move the time stamps with it.
-    options: dict[str, Any] = {"pad_type": ""} if name.startswith("tf_") else {}
-    options |= {"drop_path_rate": drop_path} if drop_path and not name.startswith(_EFFICIENTVIT) else {}
-    no_drop_path = KitError(f"timm's {name!r} has no stochastic depth. Set drop_path=0.")
-    try:
-        body = _Backbone(timm.create_model(name, pretrained, in_chans=1, num_classes=0, **options))
-    except Exception as error:  # the hub's errors share no other base
-        if "drop_path_rate" in str(error):
-            raise no_drop_path from error
-        hint = " Give `weights` a local file, or set pretrained=False for a random start." * pretrained
-        raise KitError(f"The {'pretrained ' * pretrained}timm model {name!r} cannot be had: {error}.{hint}") from error
-    if drop_path:
-        _add_drop_path(body, drop_path)
-        if not any(isinstance(module, DropPath) for module in body.modules()):
-            raise no_drop_path
+    body = _Backbone(_create(name, pretrained, drop_path))
     if stages:
         try:
             body.network.prune_intermediate_layers([stages - 1], prune_norm=True)  # type: ignore[operator]
@@ -149,10 +168,11 @@ def timm_backbone(
         raise KitError(f"{name!r} does not take spectrograms of any length: {error}") from error
     if len(short) != 4 or short[:3] != long[:3]:
         raise KitError(f"{name!r} is not convolutional: it gives no map of (channels, rows, steps).")
+    _, channels, rows, _ = short
     head: nn.Module = nn.Dropout(dropout)
     if head_width:
-        across_rows = nn.Conv2d(short[1], head_width, (short[2], 1), bias=False)
+        across_rows = nn.Conv2d(channels, head_width, (rows, 1), bias=False)
         head = nn.Sequential(across_rows, nn.BatchNorm2d(head_width), nn.SiLU(), head)
-    predictor = Predictor(body.train(), head, head_width or short[1], outputs)
+    predictor = Predictor(body.train(), head, head_width or channels, outputs)
     predictor.classifier.weight.data *= 0.1  # so that the first gradients do not wreck pretrained layers
     return predictor

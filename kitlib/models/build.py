@@ -1,5 +1,6 @@
-"""From a recipe to a model."""
+"""From a recipe, or from a user's own module, to a model that can be trained."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,13 +13,16 @@ from torchaudio.transforms import FrequencyMasking, TimeMasking
 from kitlib.base.errors import KitError, check_choice
 from kitlib.files.audio import RATE
 from kitlib.models import backbones, panns
+from kitlib.models.any_model import AnyModel
 from kitlib.models.frontend import FrontEnd
 from kitlib.models.model import Model
+from kitlib.models.own import OwnModel, blaming
 from kitlib.models.pooling import Pooling
 from kitlib.models.steady import SteadyHead
-from kitlib.models.weights import load_checkpoint
+from kitlib.models.weights import load_weights
 from kitlib.recipes import Recipe, get_recipe
 
+MakeModel = Callable[[int], nn.Module]  # (classes)
 MakePredictor = Callable[[int, int], nn.Module]  # (bands, outputs)
 # Each with the fewest bands that it can reduce to a row.
 PREDICTORS = {
@@ -35,15 +39,40 @@ def build_model(
     n_classes: int,
     pretrained: bool | None = None,
     predictor: MakePredictor | None = None,
+    model: MakeModel | None = None,
     **overrides: Any,
-) -> Model:
+) -> AnyModel:
     """A model that turns waveforms (batch, samples) at 32 kHz into pooled logits (batch, classes).
 
     `pretrained` is the recipe's unless given; weights that cannot be had are an error.
     `predictor(bands, outputs)` makes a local predictor of your own, in place of the recipe's.
+    `model(n_classes)` makes the whole model, front end included.
     """
     recipe = (get_recipe(recipe_name) if isinstance(recipe_name, str) else recipe_name).replace(**overrides)
-    pretrained = (recipe.pretrained if pretrained is None else pretrained) and not predictor
+    if pretrained is None:
+        pretrained = recipe.pretrained
+    if model and predictor:
+        raise KitError("Give either `model` or `predictor`: a model of your own has its own predictor.")
+    built = OwnModel(_make("model", model, n_classes)) if model else _assemble(recipe, n_classes, pretrained, predictor)
+    built.recipe = recipe
+    built.n_classes = n_classes
+    built.remake = functools.partial(build_model, recipe, pretrained=False, predictor=predictor, model=model)
+    if model or predictor:
+        with blaming(f"Your {'model' if model else 'predictor'} fails on excerpts of {recipe.excerpt_s:g} s"):
+            built.count_features()  # which also gives lazy layers their size
+    elif pretrained and recipe.predictor in panns.PUBLISHED:
+        load_weights(built, panns.download(recipe.predictor))
+    return built
+
+
+def _make(part: str, make: Callable[..., nn.Module], *sizes: int) -> nn.Module:
+    if isinstance(make, nn.Module):
+        raise KitError(f"`{part}` must be a class or a function that makes the module, and not the module itself.")
+    with blaming(f"Your {part} cannot be made"):
+        return make(*sizes).train()
+
+
+def _assemble(recipe: Recipe, n_classes: int, pretrained: bool, predictor: MakePredictor | None) -> Model:
     published = None if predictor else panns.PUBLISHED.get(recipe.predictor)
     frontend = FrontEnd(
         recipe.spectrogram,
@@ -56,14 +85,15 @@ def build_model(
         recipe.magnitude_warp,
         recipe.damping,
     )
-    outputs = n_classes * (2 if recipe.pooling == "attention" else 1)
-    local = predictor(recipe.bands, outputs) if predictor else _build_predictor(recipe, outputs, pretrained)
+    outputs = 2 * n_classes if recipe.pooling == "attention" else n_classes
+    if predictor:
+        local = _make("predictor", predictor, recipe.bands, outputs)
+    else:  # channels last is faster, but would break a `view` in a user's code
+        local = _build_predictor(recipe, outputs, pretrained)
+        local.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     pooling = Pooling(recipe.pooling, n_classes, recipe.sharpness, recipe.learn_sharpness)
     steady = SteadyHead(recipe.bands, n_classes) if recipe.steady_head else None
-    model = Model(frontend, _masking(recipe), local, pooling, steady)
-    if published and pretrained:
-        load_checkpoint(model, recipe.predictor, panns.download(recipe.predictor))
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return Model(frontend, _masking(recipe), local, pooling, steady)
 
 
 def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> backbones.Predictor:
@@ -87,6 +117,8 @@ def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> backbone
 
 
 def _masking(recipe: Recipe) -> nn.Module:
-    frames, bands = int(recipe.time_mask * recipe.excerpt_s * RATE / recipe.hop), int(recipe.band_mask * recipe.bands)
-    masks = [mask(width, iid_masks=True) for mask, width in [(TimeMasking, frames), (FrequencyMasking, bands)] if width]
-    return nn.Sequential(*masks)
+    widths = {
+        TimeMasking: int(recipe.time_mask * recipe.excerpt_s * RATE / recipe.hop),
+        FrequencyMasking: int(recipe.band_mask * recipe.bands),
+    }
+    return nn.Sequential(*(mask(width, iid_masks=True) for mask, width in widths.items() if width))

@@ -15,6 +15,7 @@ from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.models.build import build_model
 from kitlib.models.frontend import FrontEnd
+from kitlib.models.model import Model
 from kitlib.plots.canvas import canvas, text
 from kitlib.plots.sound import draw_bands, draw_spectrogram, player
 from kitlib.recipes import Recipe
@@ -67,6 +68,7 @@ def _parts(recipe: Recipe, **overrides: float) -> tuple[FrontEnd, torch.nn.Modul
     settings = dict.fromkeys(_SPECTRAL, 0.0) | overrides
     plain = recipe.replace(excerpt_s=CLIP_S, **settings)
     model = build_model(plain, 1, predictor=lambda bands, outputs: torch.nn.Conv2d(1, outputs, 1))
+    assert isinstance(model, Model)
     return model.frontend, model.masking
 
 

@@ -5,13 +5,13 @@ import copy
 from torch import nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from kitlib.models.model import Model
+from kitlib.models.any_model import AnyModel
 
 
 class WeightAverage(nn.Module):
     """`module` is the averaged model. It takes in the norms' statistics too, so they need no second pass."""
 
-    def __init__(self, model: Model, decay: float) -> None:
+    def __init__(self, model: AnyModel, decay: float) -> None:
         super().__init__()
         self.module, self.decay = copy.deepcopy(model).eval(), min(decay, 1 - 1e-9)
         # Listed once: walking through the layers takes as long as a GPU's whole step.

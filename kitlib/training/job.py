@@ -13,22 +13,19 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 import torch
 
 from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.export.to_onnx import export
-from kitlib.files import audio
 from kitlib.files.storage import StrPath, atomic_folder, lock, recover, write_document, write_manifest
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run, runs_in, work_of
+from kitlib.models.any_model import AnyModel
 from kitlib.models.build import MakePredictor, build_model
-from kitlib.models.geometry import measure_geometry
 from kitlib.models.model import Model
-from kitlib.models.weights import load_checkpoint, load_earlier_run
+from kitlib.models.weights import load_weights
 from kitlib.recipes import Recipe
-from kitlib.spectrogram import Geometry
 from kitlib.training.checkpoint import TrainingState, checkpoint_step, save_tensors
 from kitlib.training.clips import ClipReader
 from kitlib.training.dataset import Dataset
@@ -162,48 +159,34 @@ def _train_network(job: Job, world: World) -> None:
     paths = [clip.path for clip in dataset.training_clips + dataset.validation.clips]
     reader = ClipReader(paths, work_of(job.folder))
     loader, model = Loader(dataset, recipe, job.info["seed"], reader), _starting_model(job)
-    geometry = measure_geometry(model.predictor, recipe.bands)
-    clip, loss = _check_clip(loader, geometry), job.loss or LOSSES[recipe.loss]
+    clip, loss = loader.batch(0).waves[0].numpy(), job.loss or LOSSES[recipe.loss]
     trainer = Trainer(model, loader, loss, job.augmentation, job.folder / CHECKPOINT, world, job.callback)
     # A trial shows now that the model can be exported, and how much time to keep for it.
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as trial:
-        export(model, recipe, dataset.classes, geometry, clip, Path(trial))
+        export(model, recipe, dataset.classes, Path(trial), clip)
     trainer.fit(deadline - 1.5 * (time.monotonic() - began) - _CLOSING_S)
 
     def write(folder: Path) -> NetworkSpec:
         save_tensors(
             folder / "model.safetensors", trainer.result.state_dict(), {"kitlib_seen": json.dumps(sorted(dataset.seen))}
         )
-        spec = export(trainer.result, recipe, dataset.classes, geometry, clip, folder)
+        spec = export(trainer.result, recipe, dataset.classes, folder, clip)
         return dataclasses.replace(spec, softmax=loss is softmax)
 
     if world.rank == 0:
         _store(job, trainer.state, reader.unreadable, write)
 
 
-def _starting_model(job: Job) -> Model:
+def _starting_model(job: Job) -> AnyModel:
     torch.manual_seed(job.info["seed"])
     resuming, classes = (job.folder / CHECKPOINT).exists(), job.dataset.classes
     model = build_model(job.recipe, len(classes), False if resuming or job.weights else None, job.predictor)
-    if model.steady:
+    if isinstance(model, Model) and model.steady:
         model.steady.classes.copy_(torch.tensor(job.dataset.may_be_steady))
     if job.weights and not resuming:
-        if job.weights.is_dir():
-            load_earlier_run(model, classes, job.weights / "model.safetensors", Run.open(job.weights).spec.classes)
-        else:
-            load_checkpoint(model, "" if job.predictor else job.recipe.predictor, job.weights)
+        load_weights(model, job.weights, classes)
     return model
-
-
-def _check_clip(loader: Loader, geometry: Geometry) -> np.ndarray:
-    """A few seconds of a training recording, and faint noise: in a codec's empty bands, two FFTs round differently."""
-    recipe = loader.recipe
-    shortest = recipe.n_fft + (geometry.shortest_input - 1) * recipe.hop
-    if min(recipe.excerpt_s, recipe.context_s) * audio.RATE < shortest + recipe.hop:
-        raise KitError(f"This predictor needs excerpt_s and context_s above {shortest / audio.RATE:.2f}.")
-    clip = audio.loop(loader.batch(0).waves[0].numpy(), shortest + 3 * audio.RATE)
-    return clip + audio.trial_noise(len(clip)) * clip.std()
 
 
 def _store(job: Job, state: TrainingState, unreadable: dict[str, str], write: Callable[[Path], NetworkSpec]) -> None:

@@ -15,9 +15,9 @@ from tqdm import tqdm
 
 from kitlib.base.errors import KitError, listing
 from kitlib.base.parallel import usable_cores
+from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor
 from kitlib.models.fast_step import speed_up
-from kitlib.models.model import Model
 from kitlib.training.augment import Batch, augment
 from kitlib.training.average import WeightAverage
 from kitlib.training.checkpoint import TrainingState, restore_checkpoint, save_checkpoint
@@ -56,7 +56,7 @@ class Trainer:
 
     def __init__(
         self,
-        model: Model,
+        model: AnyModel,
         loader: Loader,
         loss: Loss,
         extra: Augmentation | None,
@@ -102,7 +102,7 @@ class Trainer:
             return Replayed(self.learner, inputs, self._autocast())
 
     @property
-    def result(self) -> Model:
+    def result(self) -> AnyModel:
         """The model to validate and export."""
         return self.average.module if self.average else self.model
 

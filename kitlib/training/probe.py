@@ -1,6 +1,5 @@
 """A probe: a linear head on a teacher's stored embeddings. It starts as the teacher's own, and decays towards that."""
 
-import dataclasses
 import math
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
-from kitlib.inference.network import NetworkSpec, pack_head
+from kitlib.inference.network import NetworkSpec
 from kitlib.recipes import Recipe
 from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip
@@ -104,5 +103,5 @@ def fit_probe(
             state.record(recipe, state.mean_loss, *validate(dataset.validation))
     state.seconds = time.monotonic() - began
     linear = (start + pace * change.detach()) / windows.scale
-    head = pack_head(linear.T.numpy(), (bias.detach() - windows.mean @ linear).numpy())
-    return dataclasses.replace(reader, classes=dataset.classes, head=head, softmax=loss is softmax), state
+    offsets = bias.detach() - windows.mean @ linear
+    return reader.as_probe(dataset.classes, linear.T.numpy(), offsets.numpy(), loss is softmax), state

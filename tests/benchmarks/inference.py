@@ -35,7 +35,6 @@ from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.postprocessing import PostProcessing, Stage
-from kitlib.models.geometry import measure_geometry
 
 CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
 
@@ -46,7 +45,7 @@ def kit(name, scratch, members=1, **overrides):
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
     for _ in range(members):
         model, folder = kitlib.build_model(recipe, len(CLASSES), False).eval(), Path(tempfile.mkdtemp(dir=scratch))
-        spec = export(model, recipe, CLASSES, measure_geometry(model.predictor, recipe.bands), clip, folder)
+        spec = export(model, recipe, CLASSES, folder, clip)
         networks.append([(folder / "model.onnx", spec)])
     stages, rule = [Stage([1.0] * (count + 1)) for count in range(members)], PostProcessing(two_level=name == "vanilla")
     return model, Scorer(

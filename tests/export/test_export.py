@@ -14,7 +14,6 @@ from kitlib.export.fast_layers import use_fast_layers
 from kitlib.export.to_onnx import export
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.network import Network
-from kitlib.models.geometry import measure_geometry
 from kitlib.spectrogram import Spectrogram
 
 
@@ -47,7 +46,7 @@ def like_trained(recipe):
 def test_the_export_gives_pytorchs_logits(name, overrides, rewritten, tmp_path):
     recipe, rng = kitlib.get_recipe(name, **overrides), np.random.default_rng(0)
     model, clip = like_trained(recipe), rng.normal(0, 0.05, 64_000).astype("f4")
-    spec = export(model, recipe, list("abc"), measure_geometry(model.predictor, recipe.bands), clip, tmp_path)
+    spec = export(model, recipe, list("abc"), tmp_path, clip)
     network, swelling = Network(tmp_path / "model.onnx", spec), rng.normal(0, np.linspace(0, 0.1, 99_999)).astype("f4")
     for samples in (swelling, np.zeros(70_000, "f4")):
         expected = model.local(torch.tensor(samples)[None])[0].permute(2, 1, 0).flatten(0, 1)
@@ -82,7 +81,7 @@ def test_any_fft_length_gives_numpys_spectrum(n_fft, fmax):
 def test_the_margins_are_wide_enough(name, tmp_path):
     recipe, rng = kitlib.get_recipe(name, margins=True, median="off", excerpt_s=2), np.random.default_rng(0)
     model, samples = like_trained(recipe), rng.normal(0, 0.05, 300_000).astype("f4")
-    spec = export(model, recipe, list("abc"), measure_geometry(model.predictor, recipe.bands), samples, tmp_path)
+    spec = export(model, recipe, list("abc"), tmp_path, samples)
     networks = [Network(tmp_path / "model.onnx", dataclasses.replace(spec, context_s=s)) for s in (600, 1.01, 2.3)]
     whole, *chunked = compute_timelines(networks, [samples])
     for timeline in chunked:

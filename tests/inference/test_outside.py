@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -15,6 +16,7 @@ import torch
 import kitlib
 from kitlib import KitError, workspace
 from kitlib.competition.demo import call
+from kitlib.inference.chunks import file_timelines
 from kitlib.inference.class_maps import read_labels
 from kitlib.inference.network import Network
 from kitlib.inference.postprocessing import PostProcessing, pool_windows
@@ -224,3 +226,51 @@ def test_a_student_learns_its_teachers_embeddings_and_ships_without_it(named, wo
         kitlib.train(
             named, kitlib.get_recipe("demo", steps=60, pseudo_share=0.2), student.folder, teacher=trained / "runs/first"
         )
+
+
+def tiny_model(folder, level, precision=torch.float32, inputs=torch.float32):
+    """An entry whose scores, for one class and a stranger, are a linear layer on `level(waves)`, (1, 1)."""
+
+    class Tiny(torch.nn.Linear):
+        def forward(self, waves):
+            return super().forward(level(waves).repeat(1, 3).to(precision)).to(inputs)
+
+    module = Tiny(3, 2).to(precision)
+    module.weight.data[:], module.bias.data[:] = 0.25, -3
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (torch.ones(1, 160_000, dtype=inputs),), folder / "tiny.onnx", dynamo=False)
+    return {"model": folder / "tiny.onnx", "class_map": {"lowowl": 0}, "rate": 32_000, "window_s": 5}
+
+
+def peak(waves):
+    return waves.abs().amax(1, keepdim=True)
+
+
+@pytest.mark.parametrize("inputs", [torch.float16, torch.float32])
+def test_a_float16_model_scores_and_embeds(demo, tmp_path, inputs):
+    entry = tiny_model(tmp_path, lambda waves: 8 * peak(waves), torch.float16, inputs)
+    run = kitlib.import_onnx(**entry, competition=demo, folder=tmp_path / "run")
+    soundfile.write(tmp_path / "a.wav", np.resize([0.5, -0.5], 160_000), 32_000)
+    assert kitlib.predict(run.folder, tmp_path / "a.wav")["lowowl"].item() == pytest.approx(0.5, abs=1e-3)
+    assert kitlib.embed(run.folder, tmp_path / "a.wav").iloc[0, 3:].tolist() == [4, 4, 4]
+
+
+@pytest.mark.parametrize("softmax", [False, True])
+def test_a_window_that_gives_nan_has_no_call_and_a_finite_embedding(demo, tmp_path, softmax):
+    entry = tiny_model(tmp_path, lambda waves: 8 * peak(waves) / peak(waves / 2))
+    run = kitlib.import_onnx(**entry, competition=demo, folder=tmp_path / "run", softmax=softmax)
+    sound = np.resize([0.5, -0.5], 160_000)
+    soundfile.write(tmp_path / "gap.wav", np.r_[sound, 0 * sound, sound], 32_000)
+    soundfile.write(tmp_path / "silent.wav", 0 * sound, 32_000)
+    paths = [tmp_path / "gap.wav", tmp_path / "silent.wav"]
+    owl = kitlib.predict(run.folder, paths)["lowowl"]
+    assert (owl[[0, 2]] > 0.4).all() and (owl[[1, 3]] < 1e-5).all()
+    assert kitlib.embed(run.folder, paths)[0].tolist() == [16, 0, 16, 0]
+
+
+def test_a_network_that_gives_nothing_finite_on_sound_is_reported(demo, tmp_path):
+    entry = tiny_model(tmp_path, lambda waves: (0.4 - peak(waves)).sqrt())  # finite for silence and the trial's noise
+    run = kitlib.import_onnx(**entry, competition=demo, folder=tmp_path / "run")
+    soundfile.write(tmp_path / "a.wav", np.r_[np.resize([0.5, -0.5], 160_000), np.zeros(160_000)], 32_000)
+    with pytest.raises(KitError, match="a.wav: model.onnx gave scores that are not finite"):
+        file_timelines([run.network()], tmp_path / "a.wav", 5)

@@ -63,18 +63,16 @@ def as_energy_detector(predictor):
 def test_measured_geometry_puts_a_planted_call_in_its_window(name, tmp_path):
     recipe = kitlib.get_recipe(name, median="on")
     model = kitlib.build_model(recipe, 2, pretrained=False).eval()
-    geometry = measure_geometry(model.predictor, recipe.bands)
-    if name in PAPER:
-        assert geometry == PAPER[name][1]
     as_energy_detector(model.predictor)
     nn.init.constant_(model.frontend.band_norm.weight, 1e-3 if name == "resnet38" else 1)  # its 16 sums double
-    spec = export(model, recipe, ["a", "b"], geometry, noise(2 * RATE).numpy(), tmp_path)
+    spec = export(model, recipe, ["a", "b"], tmp_path, noise(2 * RATE).numpy())
     samples = noise(15 * RATE).numpy() / 50
     samples[int(8.3 * RATE) : int(8.7 * RATE)] *= 300
     timeline = compute_timelines([Network(tmp_path / "model.onnx", spec)], [samples])[0]
     assert timeline.times[timeline.logits[:, 0].argmax()] == pytest.approx(8.5, abs=0.75)
     assert timeline.pool(np.arange(3) * 5.0, np.arange(1, 4) * 5.0).logits[:, 0].argmax() == 1
     if name in PAPER:
+        assert spec.geometry == PAPER[name][1]
         first, step = {"vanilla": (24050, 4113), "resnet": (27706, 4113)}.get(name, (5472, 10240))
         assert np.unique(timeline.times)[:2] * RATE == pytest.approx([first, first + step], abs=1)
 
@@ -120,7 +118,7 @@ def test_efficientvit_gets_stochastic_depth_and_is_exported(tmp_path):
     assert not torch.equal(plain.train()(waves), dropping.train()(waves))
     geometry = measure_geometry(dropping.predictor, 32)
     assert geometry.stride == 32 and geometry.receptive_field == 2 * geometry.padding + 1
-    export(dropping, recipe, ["a", "b"], geometry, noise(3 * RATE).numpy(), tmp_path)  # checks its own logits
+    export(dropping, recipe, ["a", "b"], tmp_path, noise(3 * RATE).numpy())  # checks its own logits
 
 
 def test_recipes_are_validated():
@@ -241,7 +239,7 @@ def test_the_exported_timeline_pools_like_the_model(kind, tmp_path):
     model, waves = kitlib.build_model(recipe, 3).eval(), noise(1, 4 * RATE) * tone(1, 4) ** 8
     model.pooling.log_sharpness.data.normal_()
     model.predictor.classifier.weight.data *= 200
-    spec = export(model, recipe, list("abc"), measure_geometry(model.predictor, 64), waves[0].numpy(), tmp_path)
+    spec = export(model, recipe, list("abc"), tmp_path, waves[0].numpy())
     timeline = compute_timelines([Network(tmp_path / "model.onnx", spec)], [waves[0].numpy()])[0]
     assert timeline.logits.std(axis=0).min() > 0.05
     for line in (timeline, timeline.condensed(1.0)):

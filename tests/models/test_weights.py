@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import own_models
 import pytest
 import timm
 import torch
@@ -16,9 +17,9 @@ from safetensors.torch import save_file
 
 import kitlib
 from kitlib import KitError
-from kitlib.files.storage import file_digest
+from kitlib.files.storage import file_digest, write_document
 from kitlib.models import panns
-from kitlib.models.weights import load_checkpoint, load_earlier_run, read_tensors
+from kitlib.models.weights import load_weights, read_tensors
 
 
 def filled(*shape):
@@ -76,7 +77,7 @@ def save(state, path):
 def test_published_checkpoints_load_whole_or_not_at_all(name, bins, keys, tmp_path):
     state, model, path = imitation(name, bins), kitlib.build_model(name, 3, pretrained=False), tmp_path / "w.pth"
     assert len(state) == keys
-    load_checkpoint(model, name, save(state, path))
+    load_weights(model, save(state, path))
     assert torch.equal(model.predictor.body.conv_block1.conv2.weight, state["conv_block1.conv2.weight"].transpose(2, 3))
     assert torch.equal(model.frontend.band_norm.running_var, state["bn0.running_var"])
     for wrong, message in [
@@ -88,7 +89,7 @@ def test_published_checkpoints_load_whole_or_not_at_all(name, bins, keys, tmp_pa
         (imitation("cnn14", 513), "is not the checkpoint for cnn14" if name == "cnn14" else "missing"),
     ]:
         with pytest.raises(KitError, match=message):
-            load_checkpoint(model, name, save(wrong, path))
+            load_weights(model, save(wrong, path))
 
 
 def test_a_download_is_checked_against_its_digest(tmp_path, monkeypatch):
@@ -132,12 +133,12 @@ def test_an_outside_backbone_with_other_classes_and_three_channels(tmp_path):
     theirs = timm.create_model("resnet10t", num_classes=999).state_dict()
     torch.save({"state_dict": {f"module.encoder.{key}": value for key, value in theirs.items()}}, tmp_path / "w.ckpt")
     model = kitlib.build_model(kitlib.get_recipe("b0", predictor="resnet10t"), 3, pretrained=False)
-    load_checkpoint(model, "resnet10t", tmp_path / "w.ckpt")
+    load_weights(model, tmp_path / "w.ckpt")
     ours = model.predictor.body.network.state_dict()
     assert torch.equal(ours["layer4.0.conv2.weight"], theirs["layer4.0.conv2.weight"])
     torch.testing.assert_close(ours["conv1.0.weight"], theirs["conv1.0.weight"].sum(1, keepdim=True))
     with pytest.raises(KitError, match="does not fit"):
-        load_checkpoint(kitlib.build_model("demo", 3), "tiny", tmp_path / "w.ckpt")
+        load_weights(kitlib.build_model("demo", 3), tmp_path / "w.ckpt")
 
 
 @pytest.mark.parametrize("key", ["model", "net"])
@@ -156,6 +157,12 @@ def test_a_checkpoint_in_the_old_format_may_hold_numpy_values(tmp_path):
     assert list(read_tensors(tmp_path / "old.pth")) == list(read_tensors(tmp_path / "new.pth")) == ["weight"]
 
 
+def as_run(model, classes, folder):
+    save_file({key: value.contiguous() for key, value in model.state_dict().items()}, folder / "model.safetensors")
+    write_document(folder / "run.json", {"network": {"classes": classes}})
+    return folder
+
+
 @pytest.mark.parametrize(
     "pooling", [{"pooling": "attention"}, {"learn_sharpness": "learned"}, {"learn_sharpness": "per_species"}]
 )
@@ -164,7 +171,64 @@ def test_a_warm_start_predicts_what_its_run_did_for_the_shared_classes(pooling, 
     earlier, later = (kitlib.build_model("demo", classes, **pooling).eval() for classes in (3, 4))
     earlier.predictor.classifier.weight.data *= 200
     earlier.pooling.log_sharpness.data.normal_()
-    save_file({key: value.contiguous() for key, value in earlier.state_dict().items()}, tmp_path / "w.safetensors")
-    load_earlier_run(later, ["new", "c", "other", "a"], tmp_path / "w.safetensors", ["a", "b", "c"])
+    load_weights(later, as_run(earlier, ["a", "b", "c"], tmp_path), ["new", "c", "other", "a"])
     waves = torch.randn(2, 32_000) * torch.linspace(0, 1, 32_000) ** 4
     torch.testing.assert_close(later(waves)[:, [3, 1]], earlier(waves)[:, [0, 2]])
+
+
+def own(make, n_classes):
+    """With other values in every tensor that is learnt."""
+    model = kitlib.build_model("demo", n_classes, model=make, excerpt_s=1).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def same(one, other):
+    return all(map(torch.equal, one.state_dict().values(), other.state_dict().values()))
+
+
+@pytest.mark.parametrize("make", [own_models.Sed, own_models.Lstm])
+@pytest.mark.parametrize("n_classes", [3, 24])  # as many as Lstm's hidden layers have channels
+def test_an_own_model_keeps_the_rows_of_the_shared_classes(make, n_classes, tmp_path):
+    earlier, later = own(make, 24), own(make, n_classes)
+    names = [f"class{number}" for number in range(24)]
+    load_weights(later, as_run(earlier, names, tmp_path), ["new", *names[:0:-1]][:n_classes])
+    waves = torch.randn(2, 32_000)
+    torch.testing.assert_close(later(waves)[:, 1:], earlier(waves).flip(1)[:, : n_classes - 1])
+    with pytest.raises(KitError, match="does not fit"):
+        load_weights(own(own_models.Transformer, 24), tmp_path, names)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "model._orig_mod.net."])
+def test_an_own_models_checkpoint_fills_it_under_any_prefix(prefix, tmp_path, capsys):
+    theirs, ours, fewer = (own(own_models.Sed, n_classes) for n_classes in (7, 7, 3))
+    torch.save({prefix + key: value for key, value in theirs.network.state_dict().items()}, tmp_path / "w.pt")
+    load_weights(ours, tmp_path / "w.pt")
+    assert same(ours, theirs) and not capsys.readouterr().err
+    load_weights(fewer, tmp_path / "w.pt")
+    assert same(fewer.network.encoder, theirs.network.encoder) and same(fewer.network.norm, theirs.network.norm)
+    assert "does not fill: network.logits.weight, network.logits.bias, network.attention" in capsys.readouterr().err
+    with pytest.raises(KitError, match="w.pt does not fit your model"):
+        load_weights(own(own_models.Lstm, 7), tmp_path / "w.pt")
+
+
+def test_named_and_numbered_layers_fill_each_other(tmp_path):
+    numbered = own(own_models.Sed, 3)
+    save_file(numbered.network.state_dict(), tmp_path / "numbered.safetensors")  # which sorts the names
+    named = kitlib.build_model(kitlib.get_recipe("b0", predictor="test_efficientnet"), 3, pretrained=False)
+    load_weights(named, tmp_path / "numbered.safetensors")
+    assert same(named.predictor.body, numbered.network.encoder)
+
+    backbone = timm.create_model("test_efficientnet", in_chans=1)
+    backbone.bn1.weight.data.normal_()
+    save_file(backbone.state_dict(), tmp_path / "named.safetensors")
+    load_weights(numbered, tmp_path / "named.safetensors")
+    assert same(numbered.network.encoder, backbone)
+
+
+def test_an_own_models_body_is_all_but_its_layers_per_class():
+    model = own(own_models.Sed, 32)
+    body = set(model.body_parameters())
+    head = {name.split(".")[1] for name, parameter in model.named_parameters() if parameter not in body}
+    assert head == {"logits", "attention"}
