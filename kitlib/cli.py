@@ -68,11 +68,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _predict(given: argparse.Namespace) -> None:
-    output = given.output.expanduser()
-    print(survey(given.bundle, given.paths, output, given.threshold, given.thresholds, given.merge, given.overwrite))
-
-
 def _stage(given: argparse.Namespace) -> None:
     if not given.user:
         raise KitError("Give your Kaggle user name with --user, or in KAGGLE_USERNAME.")
@@ -92,7 +87,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         elif given.command == "check":
             print(kitlib.check(kitlib.read_competition(given.data) if given.data else None, given.recipe).to_string())
         elif given.command == "predict":
-            _predict(given)
+            options = (given.threshold, given.thresholds, given.merge, given.overwrite)
+            print(survey(given.bundle, given.paths, given.output.expanduser(), *options))
         else:
             _stage(given)
     except (KitError, OSError) as error:

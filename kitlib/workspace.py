@@ -34,7 +34,8 @@ def open_workspace(
 
 def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Path]:
     """The bundle and the competition folder of the offline run: the attached ones on Kaggle, unless they are named."""
-    work, bundle = _work_folder(""), input_path(bundle_dir)
+    work = _work_folder("")
+    bundle = input_path(bundle_dir)
     if not bundle and mounts.on_kaggle():
         places = [place for folder in mounts.attached() for place in (folder, folder / "bundle")]
         bundles = [place for place in places if (place / "bundle.json").exists()]

@@ -29,7 +29,7 @@ def folder_files(role: str, folder: Path) -> Files:
 def noise_files(folder: Path) -> Files:
     """The audio of a folder, and its tables of calls."""
     files = annotated_files(folder)
-    return _below("noise", folder, [*files, *(table for own in files.values() for table in own)])
+    return _below("noise", folder, [*files, *(table for tables in files.values() for table in tables)])
 
 
 def extra_files(folder: Path) -> Files:

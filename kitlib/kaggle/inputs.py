@@ -48,7 +48,8 @@ class Inputs:
         if isinstance(value, dict) and name != "edition":
             return {key: self.translate(str(key), inner) for key, inner in value.items()}
         if name in ("seen", "weights_seen") and value:
-            return _without_folders(value if isinstance(value, list | tuple) else [value])
+            entries = value if isinstance(value, list | tuple) else [value]
+            return [file for entry in entries for file in _without_folder(entry)]
         if isinstance(value, list | tuple):
             return type(value)(self.translate(name, inner) for inner in value)
         if not (isinstance(value, str) and value) or value.startswith("/kaggle/"):
@@ -129,11 +130,12 @@ class Inputs:
                 raise KitError(f"The teacher {name!r} is not in {work}. Attach the notebook that made it with --after.")
 
     def add_pretrained(self, recipes: Iterable[Recipe]) -> None:
-        names, files = sorted({recipe.predictor for recipe in recipes if recipe.pretrained}), contents.Files()
         with tempfile.TemporaryDirectory() as scratch:
-            for name in names:
-                found = contents.pretrained_files(name, Path(scratch))
-                files |= {f"cache/hub/{file}": path for file, path in found.items()}
+            files = {
+                f"cache/hub/{file}": path
+                for name in {recipe.predictor for recipe in recipes if recipe.pretrained}
+                for file, path in contents.pretrained_files(name, Path(scratch)).items()
+            }
             if files:
                 self.upload("pretrained", files)
 
@@ -144,12 +146,7 @@ class Inputs:
         return dataset.id
 
 
-def _without_folders(seen: Iterable[object]) -> list[object]:
-    """What a model has seen, with the names of a local folder's recordings in place of that folder."""
-    return [
-        file
-        for name in seen
-        for file in (
-            [path.name for path in audio_in(str(name))] if "/" in str(name) and Path(str(name)).is_dir() else [name]
-        )
-    ]
+def _without_folder(seen: object) -> list[object]:
+    """Something that a model has seen, or the names of its recordings if it is a local folder."""
+    is_folder = "/" in str(seen) and Path(str(seen)).is_dir()
+    return [path.name for path in audio_in(str(seen))] if is_folder else [seen]

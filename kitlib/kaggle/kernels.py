@@ -69,13 +69,23 @@ def describe(code_file: Path, user: str, slug: str, gpu: bool, internet: bool, f
         raise KitError(f"{code_file} has {size:,} bytes without outputs; Kaggle takes fewer than {SOURCE_LIMIT:,}.")
     if not notebook.metadata.get("kernelspec", {}).get("name"):
         raise KitError(f"{code_file} has no kernelspec, so Kaggle cannot run it. Save it once from Jupyter.")
+    kernel_id = f"{user}/{check_slug(slug)}"
     # The CLI turns the internet on unless told otherwise, and an id_no would win over the id.
-    metadata = {"id": f"{user}/{check_slug(slug)}", "title": slug, "code_file": code_file.name, "language": "python"}
-    switches = {"is_private": True, "enable_gpu": gpu, "enable_tpu": False, "enable_internet": internet}
-    decided = metadata | {"kernel_type": "notebook"} | switches | ({"machine_shape": "NvidiaTeslaT4"} if gpu else {})
+    decided = {
+        "id": kernel_id,
+        "title": slug,
+        "code_file": code_file.name,
+        "language": "python",
+        "kernel_type": "notebook",
+        "is_private": True,
+        "enable_gpu": gpu,
+        "enable_tpu": False,
+        "enable_internet": internet,
+        **({"machine_shape": "NvidiaTeslaT4"} if gpu else {}),
+    }
     others = {key: value for key, value in fields.items() if key not in {*decided, "id_no", "machine_shape"}}
     write_text(code_file.with_name("kernel-metadata.json"), json.dumps(decided | others, indent=2) + "\n")
-    return metadata["id"]
+    return kernel_id
 
 
 def stage_submission(bundle_dir: StrPath, user: str, work: Path, postprocess: str = "") -> Kernel:
@@ -83,15 +93,17 @@ def stage_submission(bundle_dir: StrPath, user: str, work: Path, postprocess: st
 
     `postprocess` is the blend's: the source of your own last step, which becomes a cell of the inference notebook.
     """
-    project, bundle_dir = find_project(work), Path(bundle_dir).expanduser()
+    project = find_project(work)
+    bundle_dir = Path(bundle_dir).expanduser()
     blend = Bundle.open(bundle_dir).blend
     if blend.postprocess != (postprocess and fingerprint(postprocess)):
         raise KitError(f"{bundle_dir} was scored with another postprocess. Run 07_package again.")
     competition = blend.edition.slug
     if not competition:
         raise KitError(f'{bundle_dir} was made for no competition. Name one: edition={{"slug": ...}} in 05_ensemble.')
-    own = [datasets.bundle(project, user, bundle_dir), *datasets.runtime(project, user)]
-    code_file, stored = project / INFERENCE, project / INFERENCE.with_name("kernel-metadata.json")
+    uploads = [datasets.bundle(project, user, bundle_dir), *datasets.runtime(project, user)]
+    code_file = project / INFERENCE
+    stored = code_file.with_name("kernel-metadata.json")
     if not code_file.exists():
         code_file.parent.mkdir(exist_ok=True)
         shutil.copyfile(workspace.templates() / INFERENCE, code_file)
@@ -100,11 +112,11 @@ def stage_submission(bundle_dir: StrPath, user: str, work: Path, postprocess: st
         fields = dict(json.loads(stored.read_bytes())) if stored.exists() else {}
     except (ValueError, TypeError) as error:
         raise KitError(f"{stored} is damaged: {error}. Mend or delete it.") from error
-    slugs = tuple(f"/{dataset.folder.name}" for dataset in own)
+    slugs = tuple(f"/{dataset.folder.name}" for dataset in uploads)
     added = [source for source in fields.get("dataset_sources", []) if not source.endswith(slugs)]
-    fields |= {"dataset_sources": [dataset.id for dataset in own] + added, "competition_sources": [competition]}
+    fields |= {"dataset_sources": [dataset.id for dataset in uploads] + added, "competition_sources": [competition]}
     kernel_id = describe(code_file, user, "kitlib-submission", gpu=False, internet=False, fields=fields)
-    return Kernel(code_file.parent, kernel_id, own, competition)
+    return Kernel(code_file.parent, kernel_id, uploads, competition)
 
 
 def _carry(postprocess: str, code_file: Path) -> None:

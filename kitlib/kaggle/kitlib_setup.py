@@ -36,7 +36,8 @@ def install(names: list[str], target: str) -> None:
 
 
 def set_up(library: Path) -> None:
-    started, scratch = time.time(), tempfile.mkdtemp(prefix="kitlib-")
+    started = time.time()
+    scratch = tempfile.mkdtemp(prefix="kitlib-")
     with zipfile.ZipFile(library / "kitlib.whl") as archive:
         archive.extractall(scratch)
     needed = json.loads((library / "kitlib.json").read_text())["packages"]

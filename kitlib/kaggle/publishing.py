@@ -12,9 +12,10 @@ from kitlib.base.errors import KitError
 from kitlib.kaggle.datasets import Dataset
 from kitlib.kaggle.kernels import Kernel
 
-POLL_S, PATIENCE_S = 5.0, 3600.0
+POLL_S = 5.0
+PATIENCE_S = 3600.0
 MOST_ERRORS = 24  # in a row. What was just created may be unknown for a while
-_VERSION, _SETTLED = "current_version_number", ("ready", "failed", "deleted")
+_VERSION = "current_version_number"
 _STATUS = r'\{"status".*\}'
 _TROUBLE = re.compile(r"are not valid \w+ sources|does not resolve to the specified id")
 
@@ -42,7 +43,11 @@ def _upload(dataset: Dataset) -> None:
     found = re.search(_STATUS, _kaggle(*status))  # Kaggle answers 403 or 404 for a dataset that does not exist
     statuses: Iterator[dict[str, Any]] = map(json.loads, _polling(_STATUS, *status))
     before = json.loads(found[0]) if found else {"status": "deleted", _VERSION: 0}
-    while before["status"] not in _SETTLED:  # an earlier upload, whose version would be taken for this one's
+    while before["status"] not in (
+        "ready",
+        "failed",
+        "deleted",
+    ):  # an earlier upload, whose version would be taken for this one's
         before = next(statuses)
     if dataset.fixed and before["status"] == "ready":
         return
@@ -61,7 +66,8 @@ def _upload(dataset: Dataset) -> None:
 
 def _polling(answer: str, *arguments: str) -> Iterator[str]:
     """Repeat a command, and yield each match of `answer`. Any other reply is shown, and ends the wait if it lasts."""
-    deadline, errors = time.monotonic() + PATIENCE_S, 0
+    deadline = time.monotonic() + PATIENCE_S
+    errors = 0
     while time.monotonic() < deadline:
         found = re.search(answer, said := _kaggle(*arguments))
         errors = 0 if found else errors + 1

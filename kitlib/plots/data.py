@@ -15,7 +15,8 @@ from kitlib.competition.labels import label_matrix
 from kitlib.competition.reader import Competition
 from kitlib.plots.canvas import canvas, nothing, text
 
-_MOST_NAMES, _RAREST = 25, 15
+_MOST_NAMES = 25
+_RAREST = 15
 # Natural Earth's 1:110m land, which is in the public domain. tests/plots/write_land.py made the file.
 _LAND = resources.files(__package__) / "land.npz"
 
@@ -42,7 +43,8 @@ def _taxon_colours(competition: Competition) -> dict[str, str]:
 
 def class_balance(competition: Competition) -> Figure:
     """Classes per taxon, each class's recordings and labelled windows, ranked, and the rarest classes by name."""
-    taxonomy, palette = competition.taxonomy, _taxon_colours(competition)
+    taxonomy = competition.taxonomy
+    palette = _taxon_colours(competition)
     colours = taxonomy["class_name"].map(palette)
     labels = {
         "Recordings": competition.recordings["primary_label"],
@@ -102,17 +104,15 @@ def places(competition: Competition) -> Figure:
     if recordings.empty:
         return nothing("The tables have no coordinates of recordings.")
     figure, (world, close) = canvas(1, 2, (12, 4.2), width_ratios=[3, 2])
-    taxa, size = (
-        recordings["primary_label"].map(competition.taxonomy["class_name"]),
-        np.clip(5000 / len(recordings), 2, 16),
-    )
+    taxa = recordings["primary_label"].map(competition.taxonomy["class_name"])
+    size = np.clip(5000 / len(recordings), 2, 16)
     with _LAND.open("rb") as file:
         land = Path(**np.load(file))
     for axes in (world, close):
         axes.add_patch(PathPatch(land, facecolor="0.92", edgecolor="0.65", linewidth=0.5, zorder=0))
         for taxon, colour in _taxon_colours(competition).items():
-            own = recordings[taxa == taxon]
-            axes.scatter(own["longitude"], own["latitude"], size, colour, alpha=0.6, linewidths=0, label=text(taxon))
+            rows = recordings[taxa == taxon]
+            axes.scatter(rows["longitude"], rows["latitude"], size, colour, alpha=0.6, linewidths=0, label=text(taxon))
         axes.set(xlabel="longitude", ylabel="latitude", aspect="equal")
         axes.grid(alpha=0.3)
     title = f"{len(recordings):,} of {len(competition.recordings):,} recordings have a place"
@@ -120,15 +120,18 @@ def places(competition: Competition) -> Figure:
     for dot in world.legend(loc="lower right", fontsize=8, ncols=5).legend_handles:
         dot.set_sizes([25])
     low, high = recordings[["longitude", "latitude"]].quantile([0.1, 0.9]).to_numpy()
-    (x, y), reach = (low + high) / 2, 0.6 * (high - low).max() + 0.5
+    x, y = (low + high) / 2
+    reach = 0.6 * (high - low).max() + 0.5
     close.set(title="Where most are", xlim=(x - reach, x + reach), ylim=(max(-90, y - reach), min(90, y + reach)))
     return figure
 
 
 def co_occurrence(competition: Competition) -> Figure:
     """How often two classes share a label, for the classes that have the most company."""
-    recordings, names, tables = competition.recordings, competition.taxonomy["common_name"], {}
-    together = [(own, *others) for own, others in zip(recordings["primary_label"], recordings["secondary_labels"])]
+    recordings = competition.recordings
+    names = competition.taxonomy["common_name"]
+    tables = {}
+    together = [(first, *others) for first, others in zip(recordings["primary_label"], recordings["secondary_labels"])]
     for title, labels in {"Recordings": together, "Soundscape windows": competition.windows["labels"]}.items():
         present = label_matrix([row for row in labels if len(row) > 1], competition.classes).astype(np.float32)
         pairs = (present.T @ present) * (1 - np.eye(len(names)))
@@ -150,7 +153,8 @@ def soundscape_labels(competition: Competition) -> Figure:
         return nothing("No soundscape is labelled.")
     windows["site"] = windows["site"].replace("", "unknown")
     calls = windows.explode("labels", ignore_index=True).fillna({"labels": "(no call)"})
-    top, names = calls["labels"].value_counts().index[:_MOST_NAMES], competition.taxonomy["common_name"].to_dict()
+    top = calls["labels"].value_counts().index[:_MOST_NAMES]
+    names = competition.taxonomy["common_name"].to_dict()
     timed = windows["hour"].notna().any()
     figure, panels = canvas(1, 2 + timed, (9 + 5 * timed, 2 + 0.13 * len(top)))
     by_site = pd.crosstab(calls["labels"], calls["site"]).loc[top]

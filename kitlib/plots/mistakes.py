@@ -11,7 +11,8 @@ from kitlib.files import audio
 from kitlib.plots.canvas import canvas, nothing, text
 from kitlib.plots.sound import draw_spectrogram, player
 
-_CONTEXT_S, _MOST_CLASSES = 7.5, 40
+_CONTEXT_S = 7.5
+_MOST_CLASSES = 40
 
 
 def class_scores(review: Review) -> Figure:
@@ -33,22 +34,28 @@ def class_scores(review: Review) -> Figure:
 
 def case_figure(review: Review, case: pd.Series) -> Figure:
     """One row of a review's cases: its spectrogram, over each member's timeline for the class."""
-    oof, row, code = review.oof, case.name, case["class"]
-    file, focal = oof.file_of[row], oof.is_focal
-    start = case["start"] if focal else max(0, case["start"] - _CONTEXT_S)
-    samples = audio.read_excerpt(oof.files["path"].iloc[file], start, case["end"] - start + _CONTEXT_S * (not focal))
+    oof = review.oof
+    row = case.name
+    code = case["class"]
+    file = oof.file_of[row]
+    focal = oof.is_focal
+    context_s = 0 if focal else _CONTEXT_S
+    start = max(0, case["start"] - context_s)
+    samples = audio.read_excerpt(oof.files["path"].iloc[file], start, case["end"] + context_s - start)
     figure, (above, below) = canvas(2, 1, (11, 3.8), sharex=True, height_ratios=[3, 2])
     draw_spectrogram(above, samples, start)
     title = f"{case['name']}: {case['probability']:.2f}. Labelled as: {case['labelled as']}\n{case['file']}"
     above.set_title(text(title), loc="left", fontsize=10, wrap=True)
 
-    offset, column = start * focal, oof.competition.classes.index(code)
+    offset = start if focal else 0
+    column = oof.competition.classes.index(code)
     rows = np.flatnonzero(oof.file_of == file)
     starts = oof.windows["start"].to_numpy()[rows] + offset
     spans = [(first, oof.window_s) for first in starts[oof.truth[rows, column]]]
     below.broken_barh(spans, (-0.05, 1.1), color="0.85", label="in the label")
     below.hlines(review.blended[oof.rows[rows], column], starts, starts + oof.window_s, "black", label="together")
-    people, (scale, shift) = review.blend.for_people(), review.blend.calibration or (1, 0)
+    people = review.blend.for_people()
+    scale, shift = review.blend.calibration or (1, 0)
     for number, member in enumerate(review.blend.members):
         for run, line in enumerate(line for line in oof.timelines[member][file] if code in line.classes):
             values = expit(scale * people.rule.logits(line)[:, line.classes.index(code)] + shift)
@@ -65,9 +72,9 @@ def case_figure(review: Review, case: pd.Series) -> Figure:
 def show_cases(review: Review, cases: pd.DataFrame) -> None:
     """Display the table, and for each case its picture and a player of its window."""
     if cases.empty:
-        return print("There are none.")
+        print("There are none.")
+        return
     display(cases.reset_index(drop=True).round(3))
     for row, case in cases.iterrows():
         samples = audio.read_excerpt(review.oof.windows["path"].iloc[row], case["start"], case["end"] - case["start"])
         display(*[case_figure(review, case), player(samples)] if len(samples) else ["The audio ends before this."])
-    return None

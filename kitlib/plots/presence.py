@@ -29,13 +29,14 @@ def presence_iterate(study: Study, iterate: str) -> Figure:
 
 def show_strong_labels(labels: pd.DataFrame, competition: Competition, count: int = 4) -> None:
     """The first minute of the recordings whose probability varies most, over their spectrograms."""
-    labels, paths = labels[labels["end"] <= 60], dict(competition.recordings[["filename", "path"]].to_numpy())
+    labels = labels[labels["end"] <= 60]
+    paths = dict(competition.recordings[["filename", "path"]].to_numpy())
     for file in labels.groupby("file")["probability"].std().fillna(0).astype(float).nlargest(count).index:
-        rows, samples = labels[labels["file"] == file], read_excerpt(paths[file], 0, 60)
+        rows = labels[labels["file"] == file]
+        samples = read_excerpt(paths[file], 0, 60)
         figure, axes = canvas(size=(12, 2.2))
         draw_spectrogram(axes, samples)
-        axes.set_xlabel("Seconds")
-        axes.set_title(text(file))
+        axes.set(title=text(file), xlabel="Seconds")
         over = axes.twinx()
         over.hlines(rows["probability"], rows["start"], rows["end"], color="cyan", linewidth=3)
         over.set(ylabel="Probability", ylim=(-0.05, 1.05))

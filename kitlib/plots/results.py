@@ -17,7 +17,8 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
     figure, (losses, aucs, rates) = canvas(1, 3, (11, 3.2))
     for number, run in enumerate(runs):
         if run.info["history"]:
-            history, style = run.history.astype(float).set_index("step"), {"color": f"C{number}", "marker": "."}
+            history = run.history.astype(float).set_index("step")
+            style = {"color": f"C{number}", "marker": "."}
             losses.plot(history["train_loss"], linestyle=":", **style)
             losses.plot(history["validation_loss"], **style)
             aucs.plot(history["validation_auc"], **style)
@@ -34,11 +35,15 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
 
 def score_against_time(blend: Blend) -> Figure:
     """The score of each prefix of a blend, against the minutes that it needs for the hidden test set."""
-    report, (figure, axes) = blend.report, canvas(size=(8, 3.5))
-    scores, minutes = report["tuning_scores"], report["minutes"]
+    report = blend.report
+    figure, axes = canvas(size=(8, 3.5))
+    scores = report["tuning_scores"]
+    minutes = report["minutes"]
     axes.plot(minutes[: len(scores)], scores, "o-", drawstyle="steps-post")
     for number, (member, *point) in enumerate(zip(blend.members, minutes, scores)):
-        axes.annotate("+ " * bool(number) + text(member.name), point, (4, 6), textcoords="offset points", fontsize=8)
+        axes.annotate(
+            text(f"+ {member.name}" if number else member.name), point, (4, 6), textcoords="offset points", fontsize=8
+        )
     axes.margins(0.2)
     axes.set(
         xlabel=f"projected CPU minutes (limit: {blend.edition.time_limit_minutes:g})",

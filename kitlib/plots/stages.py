@@ -30,7 +30,8 @@ _SHOWN = (0.01, 0.999)  # the quantiles that a colour scale spans
 
 def loudest_clip(path: StrPath) -> np.ndarray:
     """The loudest 5 s in a file's first minute, looped if it is shorter."""
-    samples, length = audio.read_excerpt(path, 0, 60), CLIP_S * audio.RATE
+    samples = audio.read_excerpt(path, 0, 60)
+    length = CLIP_S * audio.RATE
     starts = range(0, max(1, len(samples) - length + 1), audio.RATE // 2)
     return audio.loop(max((samples[start : start + length] for start in starts), key=np.std), length)
 
@@ -48,7 +49,8 @@ def example_clips(competition: Competition, files: pd.DataFrame, example: str = 
     ranked = recordings.assign(wanted=wanted, audible=~silent).sort_values(
         ["wanted", "audible", "rating"], ascending=False
     )
-    chosen, names = ranked.drop_duplicates("primary_label")[:2], competition.taxonomy["common_name"]
+    chosen = ranked.drop_duplicates("primary_label")[:2]
+    names = competition.taxonomy["common_name"]
     return {
         f"{names[row.primary_label]} ({', '.join(filter(None, [row.id, row.author]))})": loudest_clip(row.path)
         for row in chosen.itertuples()
@@ -80,7 +82,7 @@ def front_end_stages(clip: np.ndarray, recipe: Recipe, title: str) -> Figure:
     images = {
         "1. Mel magnitudes": mel,
         f"2. Compressed ({recipe.compression})": frontend.compress(mel, frontend.a),
-        "3. Median subtracted" + " (off in this recipe)" * (recipe.median == "off"): frontend.denoise(mel),
+        f"3. Median subtracted ({recipe.median})": frontend.denoise(mel),
         "4. Each band standardised": frontend.normalise(mel),
     }
     figure, panels = canvas(2, 2, (11, 4.5), sharex=True, sharey=True)
@@ -120,14 +122,15 @@ def spectral_augmentations(clip: np.ndarray, recipe: Recipe, title: str) -> Figu
 def show_mixes(clips: dict[str, np.ndarray], noise_dir: StrPath | None = None) -> None:
     """Display the first clip alone, mixed with the last, and in noise (white without a folder), each with a player."""
     torch.manual_seed(0)
-    titles, waves = list(clips), augment.equal_level(torch.tensor(np.stack(list(clips.values()))))
-    noise = loudest_clip(audio.find_audio(noise_dir)[0]) if noise_dir else None
-    background = torch.randn(waves.shape[1]) if noise is None else torch.tensor(noise)
-    background = augment.equal_level(background[None])
+    titles = list(clips)
+    waves = augment.equal_level(torch.tensor(np.stack(list(clips.values()))))
+    noise = torch.tensor(loudest_clip(audio.find_audio(noise_dir)[0])) if noise_dir else torch.randn(waves.shape[1])
     mixes = {
         titles[0]: waves[0],
         f"mixup with {titles[-1]}": waves[0] + 0.65 * waves[-1],
-        "noise at 0 dB" + ", here white" * (noise is None): waves[0].lerp(background[0], 0.5),
+        "noise at 0 dB" if noise_dir else "white noise at 0 dB": waves[0].lerp(
+            augment.equal_level(noise[None])[0], 0.5
+        ),
     }
     for title, wave in mixes.items():
         figure, axes = canvas(size=(9, 2.2))

@@ -17,13 +17,15 @@ from kitlib.presence.embeddings import EmbeddingFeatures
 from kitlib.presence.features import ClipFeatures
 
 Features = ClipFeatures | EmbeddingFeatures
-CLIP_S, SHORTEST_TAIL_S = 5, 2
+CLIP_S = 5
+SHORTEST_TAIL_S = 2
 _COLUMNS = ["start", "end", "duration", "copy"]
 
 
 def noisy_copy(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(samples,) with one of: white noise of deviation 0.001 to 0.015, or white or coloured noise at 5 to 40 dB SNR."""
-    kind, noise = rng.choice(["fixed", "white", "coloured"]), rng.standard_normal(len(clip), np.float32)
+    kind = rng.choice(["fixed", "white", "coloured"])
+    noise = rng.standard_normal(len(clip), np.float32)
     if kind == "fixed":
         return clip + rng.uniform(0.001, 0.015) * noise
     if kind == "coloured":  # a slope of -6 to 6 dB per octave, from a filter of 128 taps
@@ -53,7 +55,8 @@ class Extractor:
         Copy 0 is the clip itself. `starts` limits each path to some of its clips. `work_dir` keeps a cache.
         A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
-        cache, columns = Cache(work_dir, "presence"), _COLUMNS + self.features.columns
+        cache = Cache(work_dir, "presence")
+        columns = _COLUMNS + self.features.columns
         settings = [self.features.to_json(), self.whole_s, self.copies, self.seed]
 
         def rows(path: str) -> np.ndarray:
@@ -69,8 +72,11 @@ class Extractor:
 
     def _file(self, path: str, starts: list[float] | None) -> np.ndarray:
         """One file's rows. Only a block of its audio is in memory at a time."""
-        rate, size = self.features.rate, CLIP_S * self.features.rate
-        rows, rest, done = [], np.empty(0, np.float32), 0
+        rate = self.features.rate
+        size = CLIP_S * self.features.rate
+        rows = []
+        rest = np.empty(0, np.float32)
+        done = 0
         for block in audio.stream(path, rate):
             rest = np.concatenate([rest, block])
             if len(rest) >= size and done + len(rest) > self.whole_s * rate:
@@ -81,12 +87,15 @@ class Extractor:
             rows += self._rows(path, rest[None], 0, starts)
         elif len(rest) > SHORTEST_TAIL_S * rate:
             rows += self._rows(path, np.pad(rest, (0, size - len(rest)))[None], done / rate, starts)
-        table, duration = np.array(rows, np.float32), (done + len(rest)) / rate
-        table[:, 1], table[:, 2] = np.minimum(table[:, 1], duration), duration
+        table = np.array(rows, np.float32)
+        duration = (done + len(rest)) / rate
+        table[:, 1] = np.minimum(table[:, 1], duration)
+        table[:, 2] = duration
         return table
 
     def _rows(self, path: str, clips: np.ndarray, first_s: float, starts: list[float] | None) -> list[list[float]]:
-        batch, times = [], []
+        batch = []
+        times = []
         for start, clip in zip(first_s + CLIP_S * np.arange(len(clips)), clips):
             if starts is None or start in starts:
                 # Seeded by name and time, so that a copy depends on neither its folder nor the other files.

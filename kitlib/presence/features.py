@@ -11,7 +11,12 @@ from kitlib.base.errors import KitError
 from kitlib.base.settings import Checked
 from kitlib.spectrogram import Spectrogram, triangles
 
-N_FFT, HOP, N_MELS, N_MFCC, TOP_DB, CROSSING_THRESHOLD = 2048, 512, 128, 13, 80, 0.02
+N_FFT = 2048
+HOP = 512
+N_MELS = 128
+N_MFCC = 13
+TOP_DB = 80
+CROSSING_THRESHOLD = 0.02
 _WINDOW = np.hanning(N_FFT + 1)[:-1].astype(np.float32)
 
 
@@ -55,7 +60,9 @@ class ClipFeatures(Checked):
 
 def _spectra(clips: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
     """Power summed over centred frames, (clips, bins), and mel power, (clips, mels, frames)."""
-    framing, totals, mels = Spectrogram(N_FFT, HOP, fmax=rate / 2, rate=rate), [], []
+    framing = Spectrogram(N_FFT, HOP, fmax=rate / 2, rate=rate)
+    totals = []
+    mels = []
     for clip in np.pad(clips, [(0, 0), (N_FFT // 2, N_FFT // 2)]):
         powers = [np.square(block, out=block) for block in framing.stft(clip, _WINDOW)]
         totals.append(sum(power.sum(axis=1) for power in powers))
@@ -81,5 +88,6 @@ def _crossing_rates(clips: np.ndarray, rate: int) -> np.ndarray:
     counts = [
         [np.count_nonzero(row[end - size + 1 : end]) for end in range(size, len(row) + 1, size)] for row in crossed
     ]
-    rates, whole = np.array(counts) / size, [np.count_nonzero(row) / len(row) for row in crossed]
+    rates = np.array(counts) / size
+    whole = [np.count_nonzero(row) / len(row) for row in crossed]
     return np.column_stack([rates.mean(axis=1), rates.std(axis=1), rates.min(axis=1), rates.max(axis=1), whole])

@@ -34,7 +34,8 @@ def propose_bird_free(labels: pd.DataFrame, competition: Competition, folder: St
     """
     refuse_inside(folder, competition.folder)
     alone = competition.recordings[competition.recordings["secondary_labels"].map(len) == 0]
-    sources, ranked = dict(zip(alone["filename"], alone["path"])), labels.sort_values("probability", kind="stable")
+    sources = dict(zip(alone["filename"], alone["path"]))
+    ranked = labels.sort_values("probability", kind="stable")
     ranked = ranked[ranked.duplicated("file", keep="last") & ranked["file"].isin(sources)]
     ranked = ranked[(ranked["probability"] < _BIRD_FREE_BELOW) & (ranked["end"] - ranked["start"] == CLIP_S)]
     written: dict[str, tuple] = {}

@@ -63,10 +63,6 @@ class PresenceModel:
     def __post_init__(self) -> None:
         check_choice("iterate", self.keep, self.iterates)
 
-    @property
-    def trained_on(self) -> tuple[str, ...]:
-        return self.iterates[self.keep].trained_on
-
     def predict(self, paths: StrPath | Iterable[StrPath]) -> np.ndarray:
         """One probability per file, (files,), in the order given. A folder stands for its audio files, sorted.
 
@@ -107,7 +103,8 @@ class PresenceModel:
         folder = Path(folder).expanduser()
         recover(folder)
         about = read_document(folder / "presence.json")
-        kept, iterates = about.get("keep", "saved"), {}
+        kept = about.get("keep", "saved")
+        iterates = {}
         try:
             for name, entry in {kept: about, **about.get("others", {})}.items():
                 path = folder / _file_name(name, kept)

@@ -27,9 +27,6 @@ def open_sources(
 
     No `presence_dirs` means synthetic sets. Beside sets that were named, the demo counts only if it is named too.
     """
-    for name, places in {"presence_dirs": presence_dirs, "competition_dirs": competition_dirs}.items():
-        if not isinstance(places, list | tuple):
-            raise KitError(f"{name} must be a list of folders, such as [{str(places)!r}].")
     sets, others = ([path for path in map(input_path, places) if path] for places in (presence_dirs, competition_dirs))
     for place in sets + others:
         refuse_inside(work, place)
@@ -37,9 +34,9 @@ def open_sources(
         raise KitError(f"Set presence_dirs: a model of synthetic sets would replace the one in {work / 'presence'}.")
     named = {folder.resolve(): folder for folder in others}
     listed = named.pop(competition.folder.resolve(), None)
-    own = [competition] if listed or not (sets and competition.synthetic) else []
+    first = [competition] if listed or not (sets and competition.synthetic) else []
     labelled = read_labelled(sets or [make_synthetic_sets(mounts.scratch(work / "demo-presence"))])
-    return labelled, own + [read_competition(folder) for folder in named.values()]
+    return labelled, first + [read_competition(folder) for folder in named.values()]
 
 
 def read_labelled(places: Iterable[StrPath]) -> pd.DataFrame:
@@ -53,8 +50,6 @@ def read_labelled(places: Iterable[StrPath]) -> pd.DataFrame:
         if not found and not place.is_file():
             raise KitError(f"{place} is not a folder with a UTF-8 CSV table of the columns itemid,datasetid,hasbird.")
         tables += [_read_dcase(path) for path in found or [place]]
-    if not tables:
-        raise KitError("The presence model needs at least one labelled set.")
     items = pd.concat(tables).drop_duplicates(["path", "label"], ignore_index=True)
     if items["path"].duplicated().any():
         raise KitError(f"Labelled both with and without a bird: {listing(items['path'][items['path'].duplicated()])}.")
@@ -70,7 +65,8 @@ def _is_label_table(path: Path) -> bool:
 
 
 def _read_dcase(path: Path) -> pd.DataFrame:
-    table, files = read_table(path, ["itemid", "hasbird"]), defaultdict(list)
+    table = read_table(path, ["itemid", "hasbird"])
+    files = defaultdict(list)
     if table.empty:
         raise KitError(f"{path} has no rows.")
     labels = pd.to_numeric(table["hasbird"].str.lower().str.replace(",", ".").replace(_ANSWERS), errors="coerce")
@@ -102,7 +98,8 @@ def weak_labels(competition: Competition) -> pd.DataFrame:
 
     A recording of another taxon that lists a bird in the background is neither, and is left out.
     """
-    birds, recordings = maybe_birds(competition), competition.recordings
+    birds = maybe_birds(competition)
+    recordings = competition.recordings
     table = recordings[["path", "id", "primary_label"]].rename(columns={"id": "group", "primary_label": "species"})
     table = table.assign(dataset=competition.folder.name, label=table["species"].isin(birds).astype(int))
     return table[(table["label"] == 1) | recordings["secondary_labels"].map(birds.isdisjoint).astype(bool)]
@@ -110,7 +107,8 @@ def weak_labels(competition: Competition) -> pd.DataFrame:
 
 def make_synthetic_sets(folder: StrPath) -> Path:
     """Write two small DCASE sets of the demo's made-up calls, in different noise, unless they are there already."""
-    folder, rng = Path(folder), np.random.default_rng(1)
+    folder = Path(folder)
+    rng = np.random.default_rng(1)
     if (folder / "synthetic.json").exists():
         return folder
     birds = [code for code, species in SPECIES.items() if species[1] == "Aves"]

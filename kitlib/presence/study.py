@@ -24,8 +24,12 @@ from kitlib.presence.settings import LEARNERS, Settings
 from kitlib.presence.sources import weak_labels
 
 ITERATES = ("first", "second", "third")
-HEADLINE, LEFT_OUT, CARD, CARD_CHECK = "held-out groups", "set left out", "card's protocol", "card's last check"
-TEST_SHARE, LONGEST_LABELLED_S = 0.25, 600
+HEADLINE = "held-out groups"
+LEFT_OUT = "set left out"
+CARD = "card's protocol"
+CARD_CHECK = "card's last check"
+TEST_SHARE = 0.25
+LONGEST_LABELLED_S = 600
 
 
 class Fit(NamedTuple):
@@ -44,7 +48,9 @@ def gather_clips(
     def capped(table: pd.DataFrame) -> pd.DataFrame:
         return table.sample(min(len(table), settings.max_clips), random_state=settings.seed).sort_index()
 
-    features, noise, failures = settings.features, (settings.copies, settings.seed), dict[str, str]()
+    features = settings.features
+    noise = (settings.copies, settings.seed)
+    failures = dict[str, str]()
     chosen = capped(labelled)
     clips = Extractor(features, LONGEST_LABELLED_S, *noise)(chosen["path"], work_dir, failures=failures)
     if lost := set(chosen["dataset"]) - set(chosen["dataset"][~chosen["path"].isin(list(failures))]):
@@ -65,7 +71,8 @@ def measure(truth: np.ndarray, probability: np.ndarray) -> dict[str, float]:
     """Accuracy, precision and recall at 0.5, and AUROC. What is undefined, such as AUROC on one class, is NaN."""
     if not len(truth):
         return dict.fromkeys(["accuracy", "precision", "recall", "auroc"], np.nan)
-    said, bird = probability > 0.5, truth == 1
+    said = probability > 0.5
+    bird = truth == 1
     precision, recall, *_ = metrics.precision_recall_fscore_support(bird, said, average="binary", zero_division=np.nan)
     auroc = metrics.roc_auc_score(bird, probability) if 0 < bird.sum() < len(bird) else np.nan
     return {"accuracy": metrics.accuracy_score(bird, said), "precision": precision, "recall": recall, "auroc": auroc}
@@ -75,10 +82,12 @@ class Study:
     """Fits and scores on a table from `gather_clips`. `curves` collects ROC curves as scores are made."""
 
     def __init__(self, clips: pd.DataFrame, settings: Settings) -> None:
-        self.clips, self.settings = clips, settings
-        self.x, self.y = clips[settings.features.columns].to_numpy(np.float32), clips["label"].to_numpy(int)
-        self.given, self.original = clips["given"].to_numpy(bool), clips["copy"].to_numpy() == 0
-        self.duration = clips["duration"].to_numpy()
+        self.clips = clips
+        self.settings = settings
+        self.x = clips[settings.features.columns].to_numpy(np.float32)
+        self.y = clips["label"].to_numpy(int)
+        self.given = clips["given"].to_numpy(bool)
+        self.original = clips["copy"].to_numpy() == 0
         self.sets = {
             name: self.given & self._among("dataset", [name]) for name in clips["dataset"][self.given].unique()
         }
@@ -101,7 +110,7 @@ class Study:
     def select(self, teacher: Fit, stage: int) -> np.ndarray:
         """The competition rows that the second (`stage` 1) or third (2) iterate keeps. Copies follow their clip."""
         likely = self._probability(teacher, self.original) > self.settings.thresholds[stage - 1]
-        short = self.duration <= self.settings.short_s[stage - 1]
+        short = self.clips["duration"].to_numpy() <= self.settings.short_s[stage - 1]
         return ~self.given & (likely[self.original.cumsum() - 1] | short | (self.y == 0))
 
     def iterate(self, held_out: np.ndarray) -> list[Fit]:
@@ -186,7 +195,8 @@ class Study:
         check_choice("iterate with a grid", iterate, ITERATES[:2])
         if self.settings.embeddings:
             raise KitError("The grid compares trees on the 24 features. A model of embeddings has none.")
-        stage, settings = ITERATES.index(iterate), self.settings
+        stage = ITERATES.index(iterate)
+        settings = self.settings
         splits = self._by_group[: settings.repeats[stage]]
 
         def score(point: tuple[str, int, int]) -> dict[str, Any]:
@@ -204,7 +214,8 @@ class Study:
     def scores(self, iterate: str) -> pd.DataFrame:
         """One iterate under each protocol. The first row is the headline."""
         check_choice("iterate", iterate, ITERATES)
-        stage, settings = ITERATES.index(iterate), self.settings
+        stage = ITERATES.index(iterate)
+        settings = self.settings
         everything = self.final[stage].rows
 
         def at_random(repeat: int) -> tuple[Fit, np.ndarray]:
@@ -239,7 +250,8 @@ class Study:
 
         The model labels recordings of other origin, so sets that were left out judge it, unless there is only one.
         """
-        protocol, means = LEFT_OUT if self._by_set else HEADLINE, {}
+        protocol = LEFT_OUT if self._by_set else HEADLINE
+        means = {}
         for stage, name in enumerate(ITERATES):
             trials = [pair for key, pairs in self._on_given_labels(stage).items() if protocol in key for pair in pairs]
             means[name] = self._score(trials)["test_auroc"]

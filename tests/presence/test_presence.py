@@ -186,7 +186,7 @@ def test_the_cards_model_without_one_competition_is_saved(tmp_path):
     parts = [made_up(rng, name, labels, 3 * labels, given=name == "a") for name in ("a", "2024", "2025")]
     Study(pd.concat(parts, ignore_index=True), SETTINGS).model("without-2025").save(tmp_path)
     model, never = PresenceModel.load(tmp_path), Study(pd.concat(parts[:2], ignore_index=True), SETTINGS).model("third")
-    assert model.trained_on == ("a", "2024") and PresenceModel.load(tmp_path, "third").trained_on[-1] == "2025"
+    assert model.iterates[model.keep].trained_on == ("a", "2024") and model.iterates["third"].trained_on[-1] == "2025"
     np.testing.assert_array_equal(model.predict_clips(parts[2]), never.predict_clips(parts[2]))
 
 
