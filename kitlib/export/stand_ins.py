@@ -1,11 +1,13 @@
 """Stand-ins for torch functions that ONNX Runtime runs slowly or inexactly, or that PyTorch does not export."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.signal.windows import general_cosine
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -100,17 +102,29 @@ def _adaptive_max_pool(input: Tensor, output_size: Any, axes: int) -> Tensor:
     return input
 
 
-def _hamming_window(
-    length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, **options: Any
+def _quantile(input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, **options: Any) -> Any:
+    if dim is None or options or not isinstance(q, float):
+        return NotImplemented
+    place = q * (input.shape[dim] - 1)
+    ordered = input.sort(dim=dim).values
+    value = ordered.select(dim, math.floor(place)).lerp(ordered.select(dim, math.ceil(place)), place % 1)
+    return value.unsqueeze(dim) if keepdim else value
+
+
+def _cosine_window(
+    window_length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, dtype: Any = None, **_: Any
 ) -> Tensor:
-    """ONNX's has other coefficients."""
-    return alpha - beta + 2 * beta * torch.hann_window(length, periodic, **options)
+    """Hamming's by default. ONNX's own has other coefficients."""
+    window = general_cosine(window_length, [alpha, beta], sym=not periodic)
+    return torch.tensor(window, dtype=dtype or torch.float32)
 
 
 _STAND_INS: dict[str, Callable] = {
     "stft": _stft,
     "fft_rfft": _rfft,
-    "hamming_window": _hamming_window,
+    "hamming_window": _cosine_window,
+    "hann_window": functools.partial(_cosine_window, alpha=0.5, beta=0.5),
+    "quantile": _quantile,
     "median": _median,
     "adaptive_max_pool1d": lambda input, output_size, **_: _adaptive_max_pool(input, output_size, 1),
     "adaptive_max_pool2d": lambda input, output_size, **_: _adaptive_max_pool(input, output_size, 2),
