@@ -84,6 +84,7 @@ class Spectrogram:
 
     @cached_property
     def _sparse_filters(self) -> sparse.csr_array:
+        """A dense product would start BLAS threads, which spin while the network needs the cores."""
         return sparse.csr_array(self.filters[:, : self._bins])
 
     @property
@@ -101,13 +102,5 @@ class Spectrogram:
         """Magnitudes up to `fmax`, in blocks of (bins, frames) that stay in the CPU's cache."""
         frames = sliding_window_view(np.asarray(samples, np.float32), self.n_fft)[:: self.hop]
         for start in range(0, len(frames), _FRAMES_IN_CACHE):
-            yield np.abs(self._spectrum(frames[start : start + _FRAMES_IN_CACHE] * window.astype(np.float32)))
-
-    def _spectrum(self, frames: np.ndarray) -> np.ndarray:
-        """The real FFT of float32 (frames, n_fft) up to `fmax`: (bins, frames)."""
-        if self.n_fft % 2 or fft.next_fast_len(self.n_fft) == self.n_fft:
-            return fft.rfft(frames.T, axis=0)[: self._bins]
-        # SciPy does an awkward length, such as the paper's 2 x 743, as a complex one. Samples in pairs halve that.
-        pairs, bins = fft.fft(frames.view(np.complex64).T, axis=0), np.arange(self._bins)
-        turn = (-0.5j * np.exp(-2j * np.pi * bins / self.n_fft)).astype(np.complex64)[:, None]
-        return pairs[bins % len(pairs)] * (0.5 + turn) + pairs[-bins].conj() * (0.5 - turn)
+            block = frames[start : start + _FRAMES_IN_CACHE] * window.astype(np.float32)
+            yield np.abs(fft.rfft(block.T, axis=0)[: self._bins])

@@ -1,1 +1,1 @@
-"""From a trained model to ONNX, and the rewrites that make it fast on a CPU."""
+"""From a trained model to ONNX."""

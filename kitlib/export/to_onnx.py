@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
-from kitlib.export.fast_layers import use_fast_layers
 from kitlib.export.stand_ins import StandIns
 from kitlib.files import audio
 from kitlib.files.storage import file_digest
@@ -61,8 +60,6 @@ def _export_local(model: Model, recipe: Recipe, classes: list[str], folder: Path
     clip = _check_clip(samples, shortest + 3 * audio.RATE)
     mel = model.frontend.mel(torch.from_numpy(clip)[None])
     logits, *attention, _ = model.timeline_outputs(mel)
-    if isinstance(model.predictor, Predictor):  # a user's own may use its layers on other shapes
-        use_fast_layers(model.predictor, model.frontend.normalise(mel)[:, None])
     example = mel[:, :, : max(geometry.shortest_input, 2 * geometry.stride)]  # another length than the check's
     outputs = ["logits", "attention", EMBEDDING] if attention else ["logits", EMBEDDING]
     # This exporter is deprecated. The current one takes 8 s in place of 0.3 s for `cpu`, twice a run.

@@ -1,16 +1,13 @@
-"""The exported networks are rewritten for speed. They must give PyTorch's logits for any weights and any length."""
+"""The exported networks must give PyTorch's logits for any weights and any length."""
 
-import copy
 import dataclasses
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
 
 import kitlib
-from kitlib.export.fast_layers import use_fast_layers
 from kitlib.export.to_onnx import export
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.network import Network
@@ -33,17 +30,11 @@ def like_trained(recipe):
 
 
 @pytest.mark.parametrize(
-    ("name", "overrides", "rewritten"),
-    [
-        ("vanilla", {}, 2),
-        ("vanilla", {"bands": 96}, 2),
-        ("resnet", {}, 1),
-        ("cpu", {}, 0),
-        ("cpu", {"predictor": "mobilenetv3_small_100", "stages": 0}, 0),
-    ],
+    ("name", "overrides"),
+    [("vanilla", {}), ("resnet", {}), ("cpu", {}), ("cpu", {"predictor": "mobilenetv3_small_100", "stages": 0})],
 )
 @torch.no_grad()
-def test_the_export_gives_pytorchs_logits(name, overrides, rewritten, tmp_path):
+def test_the_export_gives_pytorchs_logits(name, overrides, tmp_path):
     recipe, rng = kitlib.get_recipe(name, **overrides), np.random.default_rng(0)
     model, clip = like_trained(recipe), rng.normal(0, 0.05, 64_000).astype("f4")
     spec = export(model, recipe, list("abc"), tmp_path, clip)
@@ -52,24 +43,8 @@ def test_the_export_gives_pytorchs_logits(name, overrides, rewritten, tmp_path):
         expected = model.local(torch.tensor(samples)[None])[0].permute(2, 1, 0).flatten(0, 1)
         np.testing.assert_allclose(network(spec.features(samples)).logits, expected, atol=2e-3, rtol=1e-3)
 
-    graph = onnx.load(tmp_path / "model.onnx").graph
-    assert sum(node.op_type == "Conv" and "/product" in node.name for node in graph.node) >= rewritten
 
-
-@pytest.mark.parametrize("seed", range(8))
-@torch.no_grad()
-def test_a_tall_convolution_by_fourier_products_is_the_same(seed):
-    rng = np.random.default_rng(seed)
-    height, width = int(rng.integers(6, 18)), int(rng.integers(1, 4))
-    torch.manual_seed(seed)
-    plain = nn.Sequential(nn.Conv2d(128, 5, (height, width), bias=seed % 2))
-    fast, image = copy.deepcopy(plain), torch.randn(1, 128, height + int(rng.integers(4, 9)), 7)
-    use_fast_layers(fast, image)
-    assert type(fast[0]) is not nn.Conv2d
-    torch.testing.assert_close(fast(image), plain(image), atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize("n_fft", [1486, 1487, 746, 1024])
+@pytest.mark.parametrize("n_fft", [1486, 1487, 1024])
 @pytest.mark.parametrize("fmax", [9000, 16_000])
 def test_any_fft_length_gives_numpys_spectrum(n_fft, fmax):
     features, samples = Spectrogram(n_fft, 300, 40, 50, fmax), np.random.default_rng(n_fft).normal(size=90_000)
