@@ -33,8 +33,12 @@ class Geometry(NamedTuple):
 
 def triangles(edges: Any, bin_hz: Any) -> Any:
     """Filters of height 1, (..., bands, bins), between (..., bands + 2) `edges` in Hz."""
-    low, centre, high = edges[..., :-2, None], edges[..., 1:-1, None], edges[..., 2:, None]
-    return ((bin_hz - low) / (centre - low)).clip(max=(high - bin_hz) / (high - centre)).clip(min=0)
+    low = edges[..., :-2, None]
+    centre = edges[..., 1:-1, None]
+    high = edges[..., 2:, None]
+    rising = (bin_hz - low) / (centre - low)
+    falling = (high - bin_hz) / (high - centre)
+    return rising.clip(max=falling).clip(min=0)
 
 
 def mel_filters(fmin: Any, fmax: Any, positions: Any, bin_hz: Any) -> Any:
@@ -50,7 +54,8 @@ def mel_filters(fmin: Any, fmax: Any, positions: Any, bin_hz: Any) -> Any:
     -------
     (bands, bins) or (batch, bands, bins)
     """
-    filters = triangles((700 + fmin) * ((700 + fmax) / (700 + fmin)) ** positions - 700, bin_hz)
+    edges = (700 + fmin) * ((700 + fmax) / (700 + fmin)) ** positions - 700  # even in mel: log(700 + Hz)
+    filters = triangles(edges, bin_hz)
     return filters / filters.sum(-1)[..., None].clip(min=1e-12)
 
 
@@ -79,7 +84,8 @@ class Spectrogram:
     @cached_property
     def filters(self) -> np.ndarray:
         """(bands, n_fft // 2 + 1)"""
-        positions, bin_hz = np.linspace(0, 1, self.bands + 2), fft.rfftfreq(self.n_fft, 1 / self.rate)
+        positions = np.linspace(0, 1, self.bands + 2)
+        bin_hz = fft.rfftfreq(self.n_fft, 1 / self.rate)
         return mel_filters(self.fmin, self.fmax, positions, bin_hz).astype(np.float32)
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import warnings
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def export(model: AnyModel, recipe: Recipe, classes: list[str], folder: Path, sa
     `samples` is one training excerpt. A model that cannot be exported is a `KitError` with the cause.
     """
     with blaming("The model cannot be exported to ONNX"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        model = copy.deepcopy(model).cpu().eval()
+        model = _copy(model).cpu().eval()
         if isinstance(model, Model):
             if isinstance(model.predictor, Predictor):
                 return _export_local(model, recipe, classes, folder, samples)
@@ -38,6 +39,12 @@ def export(model: AnyModel, recipe: Recipe, classes: list[str], folder: Path, sa
             with contextlib.suppress(Exception):  # ONNX Runtime's errors share no other base
                 return _export_local(model, recipe, classes, folder, samples)
         return _export_whole(model, recipe, classes, folder, samples)
+
+
+def _copy(model: AnyModel) -> AnyModel:
+    """A layer may keep a result of its last step, as `weight_norm` does, and `deepcopy` refuses its gradient."""
+    kept = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
+    return copy.deepcopy(model, {id(tensor): tensor.detach().cpu() for tensor in kept})
 
 
 class _AfterTheMel(nn.Module):
@@ -94,6 +101,7 @@ def _export_whole(
     clip = _check_clip(samples, round(recipe.excerpt_s * audio.RATE))
     waves = torch.from_numpy(clip)[None]
     logits = model(waves)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of torchvision's operators, used or not
     torch.onnx.export(
         _Whole(model).eval(), (waves,), folder / "model.onnx", dynamo=True, external_data=False, verbose=False,
         input_names=["waves"], output_names=["logits", EMBEDDING],

@@ -27,7 +27,7 @@ def embed_samples(network: Network, samples: np.ndarray, window_s: float = 5) ->
 
 
 def embed(run_dir: StrPath, paths: StrPath | Iterable[StrPath], window_s: float = 5) -> pd.DataFrame:
-    """Embed audio files, and folders of them, with an outside model or one of the kit's own runs.
+    """Embed audio files, and folders of them, with an outside model or any trained run.
 
     Each file's embeddings are stored in the run's work folder as they come, so they are computed only once.
 
@@ -36,7 +36,8 @@ def embed(run_dir: StrPath, paths: StrPath | Iterable[StrPath], window_s: float 
     A row per window: `file`, `start`, `end` (seconds), and a float32 column per dimension, numbered from 0.
     """
     run = Run.open(run_dir)
-    wanted, embedded = {str(path): [run, run.embedder] for path in find_audio(paths)}, {}
+    wanted = {str(path): [run, run.embedder] for path in find_audio(paths)}
+    embedded = {}
     for path, lines in stored_timelines(wanted, work_of(run.folder), window_s):
         embedded[path, lines[run].duration_s] = window_embeddings(lines[run.embedder], window_s)
     if not embedded:

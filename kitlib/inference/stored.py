@@ -31,25 +31,29 @@ def stored_timelines(
     """
     cache = Cache(work_dir, "timelines")
     lasting = functools.cache(lambda: Cache(work_dir, "embeddings", lasting=True))
-    network = fastest_networks(threads_per_file(len(wanted)))
+    load_network = fastest_networks(threads_per_file(len(wanted)))
 
     def fetch(
         store: Cache, path: str, runs: list[Run], key: object, read: Callable[[], np.ndarray] | None
     ) -> dict[Run, Timeline]:
         def compute(missing: list[int]) -> list[Arrays]:
-            own = [network(runs[index].onnx_path, runs[index].spec) for index in missing]
-            lines = compute_timelines(own, [read()], window_s) if read else file_timelines(own, path, window_s)
+            networks = [load_network(runs[index].onnx_path, runs[index].spec) for index in missing]
+            if read:
+                lines = compute_timelines(networks, [read()], window_s)
+            else:
+                lines = file_timelines(networks, path, window_s)
             return [_as_arrays(line, window_s) for line in lines]
 
         stored = store.get_many([[run.spec.digest, key, float(window_s)] for run in runs], compute)
         return {run: _as_timeline(arrays, run.spec) for run, arrays in zip(runs, stored)}
 
     def of_file(path: str) -> dict[Run, Timeline]:
-        version, (variant, read) = file_version(path), excerpt(path) if excerpt else (None, None)
+        version = file_version(path)
+        variant, read = excerpt(path) if excerpt else (None, None)
         slow = [run for run in wanted[path] if run.spec.is_outside and not excerpt and Path(path).is_file()]
         found = fetch(cache, path, [run for run in wanted[path] if run not in slow], [version, variant], read)
         if slow:
-            both = dict.fromkeys([*slow, *(run.embedder for run in slow if run.spec.embedding)])
+            both = dict.fromkeys([*slow, *(run.embedder for run in slow if run.spec.has_embedding)])
             found |= fetch(lasting(), path, list(both), cache.content_key(path), None)
         return found
 
@@ -71,10 +75,15 @@ def _as_arrays(line: Timeline, window_s: float) -> Arrays:
 
 
 def _as_timeline(arrays: Arrays, spec: NetworkSpec) -> Timeline:
-    times, logits, weights = (arrays[name] for name in ("times", "logits", "weights"))
-    peaks = arrays.get("peaks", logits)
     return Timeline(
-        times, logits, weights, peaks, arrays["sharpness"], spec.softmax, spec.columns_of_timeline, arrays["seconds"][0]
+        times=arrays["times"],
+        logits=arrays["logits"],
+        weights=arrays["weights"],
+        peaks=arrays.get("peaks", arrays["logits"]),
+        sharpness=arrays["sharpness"],
+        softmax=spec.softmax,
+        classes=spec.columns_of_timeline,
+        duration_s=arrays["seconds"][0],
     )
 
 
@@ -94,7 +103,8 @@ def cpu_seconds(run: Run, work_dir: StrPath) -> float:
     """One core's seconds for a minute of audio, spectrogram included, measured once on this machine."""
 
     def measure() -> Arrays:
-        network, minute = run.network(), audio.trial_noise(60 * audio.RATE)
+        network = run.network()
+        minute = audio.trial_noise(60 * audio.RATE)
         compute_timelines([network], [minute[: 5 * audio.RATE]])
         began = time.thread_time()
         compute_timelines([network], [minute], 5)

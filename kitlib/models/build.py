@@ -69,7 +69,7 @@ def _make(part: str, make: Callable[..., nn.Module], *sizes: int) -> nn.Module:
     if isinstance(make, nn.Module):
         raise KitError(f"`{part}` must be a class or a function that makes the module, and not the module itself.")
     with blaming(f"Your {part} cannot be made"):
-        return make(*sizes).train()
+        return make(*sizes).cpu().train()
 
 
 def _assemble(recipe: Recipe, n_classes: int, pretrained: bool, predictor: MakePredictor | None) -> Model:

@@ -34,8 +34,13 @@ class FrontEnd(nn.Module):
         damping: float = 0.0,
     ) -> None:
         super().__init__()
-        self.features, self.compression, self.median, self.rescale = features, compression, median, rescale
-        self.pitch_shift, self.magnitude_warp, self.damping = pitch_shift, magnitude_warp, damping
+        self.features = features
+        self.compression = compression
+        self.median = median
+        self.rescale = rescale
+        self.pitch_shift = pitch_shift
+        self.magnitude_warp = magnitude_warp
+        self.damping = damping
         self.a = nn.Parameter(torch.tensor(float(a)), requires_grad=learn_a)
         self.band_norm = nn.BatchNorm1d(features.bands)
         self.register_buffer("window", torch.hann_window(features.n_fft, periodic=False), persistent=False)
@@ -46,20 +51,27 @@ class FrontEnd(nn.Module):
 
     def mel(self, waves: Tensor) -> Tensor:
         """Mel magnitudes (batch, bands, frames), as `Spectrogram` computes them for the exported network."""
-        spec, filters, batch = self.features, self.filters, len(waves)
-        spectrum = torch.view_as_real(torch.fft.rfft(waves.unfold(1, spec.n_fft, spec.hop) * self.window)).square_()
-        magnitudes = (spectrum[..., 0] + spectrum[..., 1]).sqrt_()  # several times faster than a complex abs()
-        if self.training and self.pitch_shift:
-            factor = waves.new_empty(batch, 1).uniform_(1 - self.pitch_shift, 1 + self.pitch_shift)
-            positions = torch.linspace(0, 1, spec.bands + 2, device=waves.device)
-            bin_hz = torch.fft.rfftfreq(spec.n_fft, 1 / spec.rate, device=waves.device)
-            filters = mel_filters(spec.fmin * factor, spec.fmax * factor, positions, bin_hz)
+        frames = waves.unfold(1, self.features.n_fft, self.features.hop) * self.window
+        squares = torch.view_as_real(torch.fft.rfft(frames)).square_()
+        magnitudes = (squares[..., 0] + squares[..., 1]).sqrt_()  # several times faster than a complex abs()
+        filters = self._shifted_filters(waves) if self.training and self.pitch_shift else self.filters
         mel = (magnitudes @ filters.mT).mT.contiguous()
-        if self.training and self.damping:
-            knee, depth, chance = torch.rand(3, batch, 1, 1, device=waves.device)
-            height = torch.linspace(0, 1, spec.bands, device=waves.device)[:, None]
-            mel = mel * (1 - (chance < self.damping) * depth / 2 * (height / (0.5 + knee / 2)).clamp(max=1))
-        return mel
+        return self._damped(mel) if self.training and self.damping else mel
+
+    def _shifted_filters(self, waves: Tensor) -> Tensor:
+        """A filter bank per example: (batch, bands, bins)."""
+        features = self.features
+        factor = waves.new_empty(len(waves), 1).uniform_(1 - self.pitch_shift, 1 + self.pitch_shift)
+        positions = torch.linspace(0, 1, features.bands + 2, device=waves.device)
+        bin_hz = torch.fft.rfftfreq(features.n_fft, 1 / features.rate, device=waves.device)
+        return mel_filters(features.fmin * factor, features.fmax * factor, positions, bin_hz)
+
+    def _damped(self, mel: Tensor) -> Tensor:
+        """The gain falls from 1 at the lowest band by up to a half, as far as a knee in the upper half of the bands."""
+        knee, depth, chance = torch.rand(3, len(mel), 1, 1, device=mel.device)
+        height = torch.linspace(0, 1, self.features.bands, device=mel.device)[:, None]
+        ramp = (height / (0.5 + knee / 2)).clamp(max=1)
+        return mel * torch.where(chance < self.damping, 1 - depth / 2 * ramp, 1)
 
     def normalise(self, mel: Tensor, median: Tensor | None = None) -> Tensor:
         return self.band_norm(self.denoise(mel, median))
@@ -70,14 +82,16 @@ class FrontEnd(nn.Module):
         shift = None
         if self.training and self.magnitude_warp:
             a = a * mel.new_empty(len(mel), 1, 1).uniform_(1 - self.magnitude_warp, 1 + self.magnitude_warp)
+            # Warping changes the range, and this shift keeps the maximum.
             shift = self.compress(_peak(mel), self.a) - self.compress(_peak(mel), a)
         compressed = self.compress(mel, a)
         original = compressed if shift is None else compressed + shift
         if self.median == "off":
             return original
         # Compression keeps the order of values, so the median can be taken before it.
-        floor = self.compress(mel.median(2, keepdim=True).values if median is None else median, a)
-        denoised = compressed - floor
+        if median is None:
+            median = mel.median(2, keepdim=True).values
+        denoised = compressed - self.compress(median, a)
         return denoised + (_peak(original) - _peak(denoised)) if self.median == "offset" else denoised
 
     def compress(self, mel: Tensor, a: Tensor) -> Tensor:

@@ -1,7 +1,10 @@
 """A user's own model: any module from waveforms to logits, made to look like the kit's to training and export."""
 
 import contextlib
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -79,7 +82,7 @@ class OwnModel(AnyModel):
 
 @contextlib.contextmanager
 def blaming(what_failed: str) -> Iterator[None]:
-    """Turns whatever a user's code raises into a `KitError` with the first cause."""
+    """Turns whatever a user's code raises into a `KitError` with the first cause, and their line."""
     try:
         yield
     except KitError:
@@ -89,4 +92,11 @@ def blaming(what_failed: str) -> Iterator[None]:
         while cause.__cause__:
             cause = cause.__cause__
         first_paragraph = str(cause).strip().split("\n\n")[0][:600]
-        raise KitError(f"{what_failed}: {type(cause).__name__}: {first_paragraph}") from error
+        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if _is_users(frame.filename)]
+        place = f" at `{frames[-1].line}`" if frames else ""
+        raise KitError(f"{what_failed}: {type(cause).__name__}{place}: {first_paragraph}") from error
+
+
+def _is_users(filename: str) -> bool:
+    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
+    return not filename.startswith(libraries) and "-packages" not in filename

@@ -44,8 +44,10 @@ def _convolution(inputs: int, outputs: int, kernel: int = 3) -> nn.Conv2d:
 class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = _convolution(inputs, outputs), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = _convolution(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv1 = _convolution(inputs, outputs)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = _convolution(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))))
@@ -81,7 +83,8 @@ def _with_new_head(body: OrderedDict[str, nn.Module], outputs: int, dropout: flo
 
 def cnn14(outputs: int, dropout: float = 0.5) -> Predictor:
     """Six blocks of two convolutions; 64 bands end as 2 rows."""
-    widths, body = [1, 64, 128, 256, 512, 1024, 2048], OrderedDict[str, nn.Module]()
+    widths = [1, 64, 128, 256, 512, 1024, 2048]
+    body = OrderedDict[str, nn.Module]()
     for number in range(1, 7):
         body[f"conv_block{number}"] = _Block(widths[number - 1], widths[number])
         if number < 6:
@@ -118,13 +121,14 @@ def download(name: str) -> Path:
 
 def translate(name: str, state: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
     """A published checkpoint's tensors under a `Model`'s names, and with its axes."""
-    published, mel = PUBLISHED[name], state.get("logmel_extractor.melW")
+    published = PUBLISHED[name]
+    mel = state.get("logmel_extractor.melW")
     if mel is None or len(mel) != published.bins:
         raise KitError(f"{source} is not the checkpoint for {name}, which is {published.file}: its front end differs.")
-    return {
-        (f"frontend.band_norm.{key[4:]}" if key.startswith("bn0.") else f"predictor.body.{key}"): (
-            tensor.transpose(2, 3) if tensor.ndim == 4 else tensor
-        )
-        for key, tensor in state.items()
-        if not key.startswith(_DISCARDED)
-    }
+    translated = {}
+    for key, tensor in state.items():
+        if key.startswith("bn0."):
+            translated[key.replace("bn0.", "frontend.band_norm.")] = tensor
+        elif not key.startswith(_DISCARDED):
+            translated[f"predictor.body.{key}"] = tensor.transpose(2, 3) if tensor.ndim == 4 else tensor
+    return translated

@@ -36,11 +36,15 @@ class Pooling(nn.Module):
         logits, *attention = self.split(local.flatten(2))
         if attention:
             return (logits * attention[0].softmax(2)).sum(2)
-        if self.kind != "lme":
-            return logits.amax(2) if self.kind == "max" else logits.mean(2)
+        if self.kind == "max":
+            return logits.amax(2)
+        if self.kind == "mean":
+            return logits.mean(2)
         sharpness = self.log_sharpness.exp()
         return ((logits * sharpness[:, None]).logsumexp(2) - math.log(logits.shape[2])) / sharpness
 
     def stored_sharpness(self) -> list[float]:
         """The sharpness as `NetworkSpec` has it."""
-        return self.log_sharpness.exp().tolist() if self.kind == "lme" else [-1.0 if self.kind == "max" else 0.0]
+        if self.kind == "lme":
+            return self.log_sharpness.exp().tolist()
+        return [-1.0] if self.kind == "max" else [0.0]

@@ -1,4 +1,4 @@
-"""Hearing what never pauses. Subtracting the median erases a chorus, so a small head reads the median itself."""
+"""A head on the per-band median, for continuous sounds such as a chorus, which subtracting the median erases."""
 
 import torch
 from torch import Tensor, nn

@@ -36,21 +36,32 @@ from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.postprocessing import PostProcessing, Stage
 
+sys.path.append(str(Path(__file__).parents[1]))
+import own_models  # noqa: E402
+
 CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
 
 
-def kit(name, scratch, members=1, **overrides):
+def kit(name, scratch, members=1, make=None, **overrides):
     """A recipe's model, and the scorer of some such, each with weights of its own."""
     recipe, networks = kitlib.get_recipe(name, **overrides), []
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
     for _ in range(members):
-        model, folder = kitlib.build_model(recipe, len(CLASSES), False).eval(), Path(tempfile.mkdtemp(dir=scratch))
+        model = kitlib.build_model(recipe, len(CLASSES), False, model=make).eval()
+        folder = Path(tempfile.mkdtemp(dir=scratch))
         spec = export(model, recipe, CLASSES, folder, clip)
         networks.append([(folder / "model.onnx", spec)])
     stages, rule = [Stage([1.0] * (count + 1)) for count in range(members)], PostProcessing(two_level=name == "vanilla")
     return model, Scorer(
         Bundle(Blend(Edition(), CLASSES, CLASSES, [Member(name, {})] * members, stages, rule), networks)
     )
+
+
+class AttentionSed(own_models.Sed):
+    """As a model of one's own, with the peers' backbone and spectrogram."""
+
+    backbone = "tf_efficientnet_b0"
+    spectrogram = {"n_fft": 2048, "hop_length": 512, "n_mels": 128}
 
 
 def score(scorer, files):
@@ -131,10 +142,12 @@ def main(scratch):
     else:
         files = [synthetic_audio(scratch / f"{seed}.ogg", 1, seed) for seed in range(CORES)] * 8
     peers, one, five = Peers(scratch), kit("b0", scratch)[1], kit("b0", scratch, members=5)[1]
+    sed = kit("b0", scratch, make=AttentionSed)[1]
     contestants = {
         "starter": lambda: peers.starter(files),
         "tuned": lambda: peers.tuned(files),
         "kit": lambda: score(one, files),
+        "kit, own SED model": lambda: score(sed, files),
         "tuned, five members": lambda: peers.tuned(files, members=5),
         "kit, five members": lambda: score(five, files),
     }
@@ -148,6 +161,7 @@ def main(scratch):
         seconds[peer] = minutes * json.loads(subprocess.check_output([sys.executable, peer, folder]))["tuned"]
         comparisons[peer] = ("kit", 2.5)
     report(seconds, minutes, comparisons)
+    report(seconds, minutes, {name: ("kit, own SED model", 1) for name in ("tuned", peer) if name})
 
     files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
     longer, shorter = kit("vanilla", scratch, context_s=600)[1], kit("vanilla", scratch, context_s=5, margins=False)[1]

@@ -126,13 +126,19 @@ def changed(change):
         (lambda n_classes: nn.Linear(160_000, n_classes), "fails on excerpts of 1 s: RuntimeError"),
         (own_models.Framewise(5), "a class or a function"),
         (changed(lambda logits: torch.from_numpy(logits.numpy())), "cannot be exported to ONNX: .*numpy"),
-        (changed(lambda logits: logits if logits.max() > 0 else -logits), "cannot be exported.*data-dependent"),
+        (changed(lambda logits: logits if logits.max() > 0 else -logits), "at `.*logits.max.*`: .*data-dependent"),
         (changed(lambda logits: logits + torch.rand_like(logits)), "does not give PyTorch's logits"),
     ],
 )
 def test_a_model_that_cannot_be_used_is_refused_with_the_cause(make, message, tmp_path):
     with pytest.raises(KitError, match=message):
         exported(kitlib.build_model(SHORT, 5, model=make), tmp_path)
+
+
+def test_a_model_that_keeps_results_of_its_last_training_step_is_exported(tmp_path):
+    model = kitlib.build_model(SHORT, 5, model=own_models.Framewise)
+    model.network.last_logits = model(chirps(2, 1))
+    assert exported(model, tmp_path).spec.kind == "waveform" and model.training
 
 
 class Head(nn.Module):
