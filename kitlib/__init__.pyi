@@ -12,12 +12,16 @@ from .ensemble.compare import compare as compare
 from .ensemble.compare import paper_table as paper_table
 from .ensemble.compare import run_table as run_table
 from .ensemble.compare import step_table as step_table
-from .ensemble.experiments import log_experiments as log_experiments
 from .ensemble.oof import OutOfFold as OutOfFold
 from .ensemble.oof import predict_oof as predict_oof
 from .ensemble.predictions import out_of_fold as out_of_fold
 from .ensemble.review import review as review
 from .ensemble.search import search as search
+from .experiments.check import check as check
+from .experiments.log import log_experiments as log_experiments
+from .experiments.rounds import noisy_student as noisy_student
+from .experiments.sweep import sweep as sweep
+from .experiments.train import train as train
 from .files.parameters import check_parameters as check_parameters
 from .files.tables import write_table as write_table
 from .inference.blend import Blend as Blend
@@ -37,10 +41,6 @@ from .models.build import build_model as build_model
 from .presence.model import PresenceModel as PresenceModel
 from .recipes import Recipe as Recipe
 from .recipes import get_recipe as get_recipe
-from .training.check import check as check
-from .training.pseudo_labels import pseudo_label as pseudo_label
-from .training.rounds import noisy_student as noisy_student
-from .training.sweep import sweep as sweep
-from .training.train import train as train
+from .teachers.pseudo_labels import pseudo_label as pseudo_label
 
 __version__: str

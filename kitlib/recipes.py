@@ -14,7 +14,7 @@ _LOCAL_PREDICTORS = ("cnn14", "resnet38")
 OWN_PREDICTORS = ("vanilla", "resnet", *_LOCAL_PREDICTORS, "tiny", "probe")
 _PROBE_SETTINGS = {
     *("predictor", "secondary_target", "balance", "soundscape_share", "pseudo_share", "n_folds", "classes", "taxa"),
-    *("backgrounds", "loss", "steps", "batch_size", "learning_rate", "weight_decay", "dropout"),
+    *("backgrounds", "loss", "steps", "epochs", "batch_size", "learning_rate", "weight_decay", "dropout"),
     *("validation_clips", "place", "radius_km", "distance_power"),
 }
 
@@ -83,6 +83,7 @@ class Recipe(Checked):
     optimizer: Literal["adam", "adamw"] = "adam"
     schedule: Literal["plateau", "cosine"] = "plateau"
     steps: Whole = 1_000_000  # 0: as many as fit into max_minutes
+    epochs: Amount = 0.0  # if above 0, they set the steps
     finish_in_time: bool = False
     batch_size: Count = 16
     learning_rate: Positive = 1e-3
@@ -103,13 +104,13 @@ class Recipe(Checked):
         super().__post_init__()
         rules = {
             "fmin must be below fmax": self.fmin < self.fmax,
-            "a probe needs a number of steps": self.steps or self.predictor != "probe",
+            "a probe needs a number of steps": self.steps or self.epochs or self.predictor != "probe",
             "snr_db must be the lowest and the highest ratio": not self.snr_db
             or (len(self.snr_db) == 2 and self.snr_db[0] <= self.snr_db[1]),
             "hop must not exceed n_fft": self.hop <= self.n_fft,
             "soundscape_share and pseudo_share must add up to at most 1": self.soundscape_share + self.pseudo_share
             <= 1,
-            "steps=0, sized by time, needs schedule='cosine'": self.steps or self.schedule == "cosine",
+            "steps=0, sized by time, needs schedule='cosine'": self.steps or self.epochs or self.schedule == "cosine",
             "radius_km and distance_power need a place": self.place or not (self.radius_km or self.distance_power),
             "a place needs radius_km or distance_power": not self.place or self.radius_km or self.distance_power,
             "magnitude_warp scales compression_a, which is 0": not self.magnitude_warp or self.compression_a,
@@ -137,11 +138,13 @@ class Recipe(Checked):
 
     def _idle_settings(self) -> dict[str, str]:
         """The settings that have no effect beside the others, each with what it lacks."""
+        has_length = self.steps or self.epochs
         needs = [
             ("pooling='lme'", self.pooling == "lme", ["sharpness", "learn_sharpness"]),
             ("a dropout above 0", self.dropout, ["dropout_samples"]),
             ("schedule='plateau'", self.schedule == "plateau", ["patience"]),
-            ("schedule='cosine' and a number of steps", self.schedule == "cosine" and self.steps, ["finish_in_time"]),
+            ("schedule='cosine' and a number of steps", self.schedule == "cosine" and has_length, ["finish_in_time"]),
+            ("epochs=0", not self.epochs, ["steps"]),
             (
                 "a noise_mix above 0",
                 self.noise_mix,
@@ -166,11 +169,6 @@ class Recipe(Checked):
     def changes(self) -> dict[str, Any]:
         """The settings that are not at their default. They name a recipe, whatever settings are added later."""
         return {name: value for name, value in self.to_json().items() if getattr(self, name) != getattr(Recipe, name)}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        """A run's recipe. Those of 0.1.0 have `crops`, which only chose their excerpts."""
-        return cls(**{name: value for name, value in stored.items() if name != "crops"})
 
     def to_json(self) -> dict[str, Any]:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}

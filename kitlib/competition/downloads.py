@@ -23,11 +23,6 @@ _NUMBERED_SPECIES = re.compile(r"([A-Za-z]+[-_ ][a-z]+(?:[-_ ][a-z]+)?)[-_ ]+((?
 _METADATA = [(key, author) for key in ("filename", "id", "recording_id") for author in ("rec", "recordist", "author")]
 
 
-def plain(names: pd.Series) -> pd.Series:
-    """Without case, accents or punctuation."""
-    return names.astype(str).str.normalize("NFKD").str.casefold().str.replace(r"[\W_]", "", regex=True)
-
-
 def read_extra_folder(folder: Path, competition: Competition) -> pd.DataFrame:
     """Rows like `Competition.recordings`, with the `name` that each had there. Other classes have no label."""
     if not (files := audio_in(folder)):
@@ -58,6 +53,7 @@ def read_extra_folder(folder: Path, competition: Competition) -> pd.DataFrame:
             "name": in_name[0] if in_name else "/".join(folders[1:]) or folders[0],
             "primary_label": primary,
             "secondary_labels": tuple(secondary),
+            "secondary_target": 1.0,  # a folder "A,B" means both alike
             "author": listed or (_tagged_recordist(file) if primary else ""),
         }
         rows.append(row)

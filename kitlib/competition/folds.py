@@ -1,6 +1,5 @@
 """Folds that keep recordists, and sites, apart. They depend on the tables and the stored split, never on a seed."""
 
-import unicodedata
 from collections.abc import Collection
 
 import numpy as np
@@ -11,8 +10,6 @@ from scipy.sparse.csgraph import connected_components
 ALWAYS_TRAIN, UNASSIGNED = -1, -2
 MIN_SITES = 3
 Fold = int | str  # a number, or "all" for a final refit
-# Among the ids that a run saw, this stands for all focal recordings: outside models train on xeno-canto too.
-ANY_FOCAL = "<any focal recording>"
 
 
 def recording_folds(recordings: pd.DataFrame, n_folds: int, known: np.ndarray | None = None) -> np.ndarray:
@@ -66,7 +63,7 @@ def soundscape_folds(
     counted = labelled & ~alone if labelled.any() or groups.nunique() < n_folds else ~labelled
     sizes = groups[counted].value_counts().sort_index().sort_values(ascending=False, kind="stable")
     used = known.max(initial=-1) + 1
-    load = np.bincount(known[counted & (known >= 0)], minlength=used or min(n_folds, len(sizes)))
+    load = np.bincount(known[counted & (known >= 0)], minlength=max(used, min(n_folds, len(sizes))))
     for group, size in sizes.items():
         if fold_of[group] == UNASSIGNED:
             fold_of[group] = load.argmin()
@@ -115,30 +112,20 @@ def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
     return connected_components(links, directed=False)[1][ids]
 
 
-def unseen(files: pd.DataFrame, seen: frozenset[str]) -> np.ndarray:
-    """A mask of the `files` (`id`, `group`) of whose group no recording is among `seen`."""
-    names = {unicodedata.normalize("NFC", name) for name in seen}
-    # A soundscape that was seen elsewhere, as noise say, is known without its folder.
-    was_seen = np.array([name in names or name.rpartition("/")[2] in names for name in files["id"]], bool)
-    return ~files["group"].isin(files["group"][was_seen]).to_numpy()
-
-
 def seeded_sample(table: pd.DataFrame, most: int) -> pd.DataFrame:
     """Up to `most` rows, the same every time. So training and OOF scores validate on the same recordings."""
     return table.sample(frac=1, random_state=0)[:most]
 
 
-def soundscape_groups(soundscapes: pd.DataFrame) -> pd.Series:
-    """What is held out together: a site, or a site's day where fewer than three sites are labelled.
+def default_grouping(soundscapes: pd.DataFrame) -> str:
+    """By "site", or by "day" where fewer than three sites are labelled."""
+    sites = set(soundscapes["site"][soundscapes["labelled"]])
+    return "site" if len(sites) >= MIN_SITES else "day"
 
-    A file whose name gives neither stands alone.
-    """
+
+def soundscape_groups(soundscapes: pd.DataFrame, group_by: str = "") -> pd.Series:
+    """What is held out together: a site, or a site's day. A file whose name gives neither stands alone."""
     site, day = soundscapes["site"], soundscapes["day"]
-    if site[soundscapes["labelled"]].nunique() >= MIN_SITES:
+    if (group_by or default_grouping(soundscapes)) == "site":
         return site.where(site != "", soundscapes["id"])
     return (site + " " + day).where(day != "", soundscapes["id"])
-
-
-def unseen_groups(soundscapes: pd.DataFrame, seen: frozenset[str]) -> list[str]:
-    """The labelled sites, or days of a site, of which no recording is among `seen`."""
-    return sorted(set(soundscapes["group"][unseen(soundscapes, seen) & soundscapes["labelled"]]))

@@ -52,6 +52,7 @@ class Competition:
     foreign_labels: dict[str, str] = field(repr=False)
     notes: list[str] = field(repr=False)
     n_folds: int = field(default=0, repr=False)  # once it is split: then `recordings` and `soundscapes` have a `fold`
+    group_by: str = field(default="", repr=False)  # what that split holds labelled soundscapes out by: site or day
 
     @property
     def synthetic(self) -> bool:
@@ -127,6 +128,8 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
     windows = read_windows(folder, edition, finder, files, notes)
     foreign |= dict.fromkeys(sorted(set().union(*windows["labels"]) - {*classes, *foreign}), edition.labels_table)
     soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
+    if not edition.year:
+        recordings["secondary_target"] = 1.0  # a folder "A,B" means both alike
     recordings["group"] = recordist_groups(recordings)
     soundscapes["group"] = soundscape_groups(soundscapes)
     if len(siteless := soundscapes["file"][soundscapes["site"] == ""]):

@@ -1,37 +1,86 @@
-"""The frozen split: folds.csv holds every file's fold, and new files join it without moving the others."""
+"""The frozen split: folds.csv holds each labelled file's fold, and new files join it without moving the others."""
 
 import dataclasses
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.folds import ALWAYS_TRAIN, ANY_FOCAL, UNASSIGNED, recording_folds, soundscape_folds
+from kitlib.competition.folds import (
+    ALWAYS_TRAIN,
+    UNASSIGNED,
+    default_grouping,
+    recording_folds,
+    soundscape_folds,
+    soundscape_groups,
+)
 from kitlib.competition.labels import unite_labels
 from kitlib.competition.names import recording_id
 from kitlib.competition.reader import Competition
-from kitlib.files.audio import audio_in
 from kitlib.files.storage import lock
 from kitlib.files.tables import as_text, numbers, read_table, refuse_cells, update_table
 
 
 def with_folds(competition: Competition, n_folds: int, path: Path | None = None) -> Competition:
-    """The competition with a column `fold` in its `recordings` and `soundscapes`, kept in the table at `path`."""
+    """The competition with a column `fold` in its `recordings` and `soundscapes`, kept in the table at `path`.
+
+    Soundscapes are stored only once they are labelled, so that a site that gets its labels late can still judge.
+    """
     if path is None:
         return _assign(competition, n_folds, pd.Series())
     with lock(path):
         table = read_table(path, ["filename", "fold"], whole=True) if path.exists() else pd.DataFrame()
         known = _known_folds(table, n_folds, competition.soundscapes) if len(table) else pd.Series()
-        is_own = len(table) and "n_folds" not in table  # a team's split holds for every recipe
-        split = _assign(competition, _count_folds(known, competition, path) if is_own else n_folds, known)
-        files = pd.concat([split.recordings, split.soundscapes.rename(columns={"file": "filename"})])
-        new = files[~files["id"].isin(known.index)].drop_duplicates("id")[["filename", "fold"]]
+        is_teams = len(table) and "n_folds" not in table  # it holds for every recipe
+        if is_teams:
+            split = _assign(competition, _count_folds(known, competition, path), known)
+        else:
+            split = _assign(_grouped_as_stored(competition, known), n_folds, known)
+        labelled = split.soundscapes[split.soundscapes["labelled"]].rename(columns={"file": "filename"})
+        files = pd.concat([split.recordings, labelled])
+        new = files[~files["id"].isin(known.index)].drop_duplicates("id")[["filename", "fold"]].map(as_text)
         if len(new):
-            new = new.map(as_text).assign(**{} if is_own else {"n_folds": str(n_folds)})
-            update_table(pd.concat([table, new]), path, table.attrs)
+            update_table(pd.concat([table, new if is_teams else new.assign(n_folds=str(n_folds))]), path, table.attrs)
+    _report_lost_judges(split, path)
     return split
+
+
+def _divided(soundscapes: pd.DataFrame, folds: pd.Series) -> list[str]:
+    """The labelled groups whose files lie in several `folds`."""
+    counts = folds.groupby(soundscapes["group"]).nunique()
+    return sorted(set(counts.index[counts > 1]) & set(soundscapes["group"][soundscapes["labelled"]]))
+
+
+def _grouped_as_stored(competition: Competition, known: pd.Series) -> Competition:
+    """A split that began by day stays by day when further sites are labelled: its sites lie in several folds."""
+    soundscapes = competition.soundscapes
+    by_day = soundscapes.assign(group=soundscape_groups(soundscapes, "day"))
+    folds = soundscapes["id"].map(known)
+    if _divided(soundscapes, folds) and not _divided(by_day, folds):
+        return dataclasses.replace(competition, soundscapes=by_day, group_by="day")
+    return competition
+
+
+def _report_lost_judges(split: Competition, path: Path) -> None:
+    """Labelled soundscapes are scarce. Say which of them the table keeps from scoring any run, without need."""
+    soundscapes = split.soundscapes
+    unrecorded = set(split.classes) - set(split.recordings["primary_label"])
+    teaches_alone = _labels_by_file(split).map(unrecorded.intersection).map(bool).astype(bool)
+    never_held = set(soundscapes["group"][soundscapes["labelled"] & (soundscapes["fold"] == ALWAYS_TRAIN)])
+    lost = never_held.difference(soundscapes["group"][teaches_alone]).union(_divided(soundscapes, soundscapes["fold"]))
+    if lost:
+        print(
+            f"{path} never holds out the whole of {listing(sorted(lost))}, so those labelled soundscapes score no run. "
+            "Give each one fold there, or delete its rows."
+        )
+
+
+def _labels_by_file(competition: Competition) -> pd.Series:
+    """The classes in each soundscape, as tuples."""
+    by_file = competition.windows.groupby("file")["labels"].agg(unite_labels).to_dict()
+    soundscapes = competition.soundscapes
+    return pd.Series([by_file.get(file, ()) for file in soundscapes["file"]], soundscapes.index, object)
 
 
 def _count_folds(known: pd.Series, competition: Competition, path: Path) -> int:
@@ -66,15 +115,14 @@ def _assign(competition: Competition, n_folds: int, known: pd.Series) -> Competi
         return files["id"].map(known).fillna(UNASSIGNED).to_numpy(int)
 
     recordings, soundscapes = competition.recordings, competition.soundscapes
-    by_file = competition.windows.groupby("file")["labels"].agg(unite_labels).to_dict()
-    labels = pd.Series([by_file.get(file, ()) for file in soundscapes["file"]], soundscapes.index, object)
     only_here = set(competition.classes) - set(recordings["primary_label"])
     return dataclasses.replace(
         competition,
         n_folds=n_folds,
+        group_by=competition.group_by or (default_grouping(soundscapes) if len(competition.windows) else ""),
         recordings=recordings.assign(fold=recording_folds(recordings, n_folds, known_for(recordings))),
         soundscapes=soundscapes.assign(
-            fold=soundscape_folds(soundscapes, n_folds, labels, only_here, known_for(soundscapes))
+            fold=soundscape_folds(soundscapes, n_folds, _labels_by_file(competition), only_here, known_for(soundscapes))
         ),
     )
 
@@ -84,13 +132,3 @@ def with_format_1_folds(competition: Competition, n_folds: int) -> Competition:
     split = with_folds(dataclasses.replace(competition, windows=competition.windows[:0]), n_folds)
     soundscapes = split.soundscapes if len(competition.windows) else split.soundscapes.assign(fold=ALWAYS_TRAIN)
     return dataclasses.replace(split, windows=competition.windows, soundscapes=soundscapes)
-
-
-def declared_ids(seen: str | Iterable[str], competition: Competition) -> frozenset[str]:
-    """The recordings that outside weights were trained on: by file name, as a folder, or "focal" for all of those."""
-    names = [str(name) for name in ([seen] if isinstance(seen, str | int | Path) else seen)]
-    files = [file for name in names for file in (audio_in(name) if "/" in name and Path(name).is_dir() else [name])]
-    ids = frozenset(ANY_FOCAL if file == "focal" else recording_id(file) for file in files)
-    if names and ids.isdisjoint([ANY_FOCAL, *competition.recordings["id"], *competition.soundscapes["id"]]):
-        raise KitError(f"`seen` names no recording of {competition.folder}: {listing(sorted(names))}.")
-    return ids

@@ -5,13 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from kitlib.competition.folds import ANY_FOCAL, unseen
+from kitlib.competition.folds import soundscape_groups
+from kitlib.competition.origins import ANY_FOCAL, Origins, unseen
 from kitlib.inference.run import Run
 
 
-def scorable(files: pd.DataFrame, runs: Sequence[Run]) -> np.ndarray:
-    """A mask of the labelled `files` (`id`, `group`, `labelled`) that one of `runs` may be scored on."""
-    return files["labelled"].to_numpy() & np.any([unseen(files, run.seen) for run in runs if not run.is_refit], axis=0)
+def scorable(files: pd.DataFrame, run: Run, origins: Origins) -> np.ndarray:
+    """A mask of the `labelled` recordings, or soundscapes, that a run may be scored on, by its own grouping."""
+    if run.is_refit:
+        return np.zeros(len(files), bool)
+    if "day" in files and run.info["group_by"]:
+        files = files.assign(group=soundscape_groups(files, run.info["group_by"]))
+    return files["labelled"].to_numpy() & unseen(files, origins.inherit(run.seen))
 
 
 def may_know_focal(runs: Sequence[Run]) -> bool:

@@ -18,7 +18,7 @@ def join_folds(runs: Sequence[Run]) -> Groups:
     """Runs are one member if they were given one `member`, or else if they differ in their fold alone."""
     alike, groups = defaultdict[tuple, list[Run]](list), Groups()
     for run in runs:
-        alike[run.info.get("member"), run.info.get("member") or run.info["family"]].append(run)
+        alike[run.info["member"], run.info["member"] or run.info["family"]].append(run)
     for (name, _), own in alike.items():
         by_fold = {run.info["fold"]: run for run in reversed(own)}
         repeats = [run for run in own if run not in by_fold.values()]
@@ -27,7 +27,7 @@ def join_folds(runs: Sequence[Run]) -> Groups:
             raise KitError(
                 f"The member {name!r} has one fold twice: {listing(twins)}. Give one of them another `member`."
             )
-        if repeats and any("minutes" not in run.info for run in own):
+        if repeats and any(run.info["split"] == "0.1.0" for run in own):
             repeats = own  # a family of 0.1.0 does not tell data or teachers apart, so any may belong together
         if joined := [run for run in own if run not in repeats]:
             first, *others = shipped(joined)
@@ -49,6 +49,31 @@ def named_groups(runs: Sequence[Run], wanted: Sequence[str] | Blend) -> Groups:
         member.name: list(dict.fromkeys(run for own in runs_by_digest(member.runs, runs) for run in with_folds[own]))
         for member in wanted.members
     }
+
+
+def far_enough(runs: list[Run], notes: list[str]) -> list[Run]:
+    """A member's runs, without the folds that would weaken their mean.
+
+    Those are stopped ones beside a finished one, and any that has come less than half as far as another.
+    """
+    folds = [run for run in runs if not run.is_refit]
+    any_finished = any(run.info["state"] == "finished" and _progress(run) > 0.5 for run in folds)
+    furthest = max(map(_progress, folds), default=0)
+    behind = [
+        run for run in folds if _progress(run) < furthest / 2 or (any_finished and run.info["state"] == "stopped")
+    ]
+    notes += [
+        f"{run.name} is left out: after {run.info['steps']:,} steps, it is behind its other folds." for run in behind
+    ]
+    return [run for run in runs if run not in behind]
+
+
+def _progress(run: Run) -> float:
+    """The share of its steps that a run has taken. One that has no fixed number is whole once it is finished."""
+    recipe = run.info["recipe"]
+    if recipe.get("schedule") == "cosine" and recipe["steps"]:
+        return run.info["steps"] / recipe["steps"]
+    return 0.0 if run.info["state"] == "stopped" else 1.0
 
 
 def shipped(runs: list[Run]) -> list[Run]:

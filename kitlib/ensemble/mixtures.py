@@ -8,10 +8,10 @@ import numpy as np
 
 from kitlib.backgrounds import BACKGROUND_S, SNR_DB, coloured_noise, without_events
 from kitlib.base.errors import AudioError
-from kitlib.competition.folds import unseen
+from kitlib.competition.origins import unseen
 from kitlib.competition.reader import Competition
 from kitlib.files import audio
-from kitlib.files.storage import fingerprint
+from kitlib.files.storage import file_version, fingerprint
 from kitlib.inference.run import Run
 from kitlib.inference.stored import Excerpt, central_excerpt
 
@@ -27,7 +27,7 @@ def in_backgrounds(competition: Competition, wanted: Mapping[str, Sequence[Run]]
     def excerpt(path: str) -> tuple[object, Callable[[], np.ndarray]]:
         choices = new_to(*wanted[path])
         background = choices[_seed(path) % len(choices)]
-        return ["mixed", background], functools.partial(_mix, path, background)
+        return ["mixed", file_version(background)], functools.partial(_mix, path, background)
 
     return excerpt
 

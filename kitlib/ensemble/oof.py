@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.folds import seeded_sample
+from kitlib.competition.folds import default_grouping, seeded_sample
 from kitlib.competition.geography import species_near
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.metrics import METRICS
+from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.leakage import may_know_focal, scorable
-from kitlib.ensemble.members import Groups, join_folds, make_members, named_groups
+from kitlib.ensemble.members import Groups, far_enough, join_folds, make_members, named_groups, shipped
 from kitlib.ensemble.mixtures import in_backgrounds
 from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
@@ -30,6 +31,11 @@ from kitlib.inference.timeline import Timeline, count_windows
 
 SOUNDSCAPES, FOCAL, MIXED = "soundscapes", "focal recordings", "focal recordings mixed into unseen backgrounds"
 MOST_FOCAL_FILES = 600
+_NO_SOUNDSCAPE = (
+    "None of the {} labelled soundscapes is both readable and new to all members, so focal recordings stand in. "
+    "A site, or a day, judges only runs that held out the whole of it: "
+    "see folds.csv, and what their weights and teachers saw."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,42 +188,53 @@ def predict_oof(
     mixed : focal recordings are first mixed into backgrounds, since clean ones flatter a model.
     site_places : {site: [latitude, longitude]}. There, only species recorded within 60 km are predicted.
     """
-    groups = named_groups(runs, members) if members else join_folds(runs)
-    foreign = [name for name, own in groups.items() if set(own[0].spec.classes).isdisjoint(competition.classes)]
-    if foreign and (members or len(foreign) == len(groups)):
-        raise KitError(f"{listing(foreign)}: trained on other classes than those of {competition.folder}.")
-    notes = [f"{name} is left out: it was trained on other classes." for name in foreign]
-    groups = {name: own for name, own in groups.items() if name not in foreign}
+    notes: list[str] = []
+    groups = _of_these_classes(
+        named_groups(runs, members) if members else join_folds(runs), competition, members, notes
+    )
+    groups = {name: far_enough(folds, notes) for name, folds in groups.items()}
     sources = {SOUNDSCAPES: _soundscapes(competition), MIXED if mixed else FOCAL: _recordings(competition)}
+    origins = Origins(competition)
+    masks = {
+        kind: {run: scorable(files, run, origins) for folds in groups.values() for run in folds}
+        for kind, (files, _) in sources.items()
+    }
     judged = {
-        name: own for name, own in groups.items() if any(scorable(files, own).any() for files, _ in sources.values())
+        name: folds
+        for name, folds in groups.items()
+        if any(by_run[run].any() for by_run in masks.values() for run in folds)
     }
     if judged and not members:
-        notes += [
-            f"{name} is left out: it is a refit without folds, or has seen every labelled file. "
-            "Name it in `weights` to ship it."
-            for name in groups
-            if name not in judged
-        ]
-        groups = judged
+        cause = "it is a refit without folds, or has seen every labelled file. Name it in `weights` to ship it."
+        groups = _keep(groups, judged, cause, notes)
 
     for kind in [kind for kind in sources if not (focal and kind == SOUNDSCAPES)]:
         files, windows = sources[kind]
-        scored = {name: own for name, own in judged.items() if kind == SOUNDSCAPES or not may_know_focal(own)}
-        wanted = _new_to_all(kind, files, scored, notes) if scored else {}
+        scored = {name: folds for name, folds in judged.items() if kind == SOUNDSCAPES or not may_know_focal(folds)}
+        wanted = _new_to_all(kind, files, scored, masks[kind], notes) if scored else {}
         excerpt = {
             FOCAL: lambda path: ("central", lambda: central_excerpt(path)),
             MIXED: in_backgrounds(competition, wanted),
         }
         if found := dict(stored_timelines(wanted, work_dir, competition.edition.window_s, excerpt.get(kind))):
             break
+        if kind == SOUNDSCAPES and scored and len(windows):
+            notes.append(_NO_SOUNDSCAPE.format(files["labelled"].sum()))
     scored = scored if found else {}
+    if scored and not members:
+        usable = [
+            name for name, folds in groups.items() if name in scored or shipped(folds)[0].info["state"] != "stopped"
+        ]
+        groups = _keep(groups, usable, "it was stopped, and has no score. Resume it, or name it in `weights`.", notes)
     if unscored := [name for name in groups if name not in scored]:
-        cause = " An outside model has probably trained on the focal recordings." * any(
-            map(may_know_focal, groups.values())
-        )
-        notes.append(f"No labelled file is known to be new to {listing(unscored)}, so no score includes that.{cause}")
-    files, windows = (table[table["path"].isin(list(found))] for table in (files, windows))
+        notes.append(f"No labelled file is known to be new to {listing(unscored)}, so no score includes that.")
+        if any(map(may_know_focal, groups.values())):
+            notes[-1] += " An outside model has probably trained on the focal recordings."
+    by_day = [name for name, folds in scored.items() if any(run.info["group_by"] == "day" for run in folds)]
+    if by_day and kind == SOUNDSCAPES and default_grouping(files) == "site":
+        notes.append(f"{listing(by_day)}: scored on new days at known sites, since folds.csv began by day.")
+    files = files[files["path"].isin(list(found))]
+    windows = windows[windows["path"].isin(list(found))]
     files = files.assign(
         count=_count_windows(files, windows, competition.edition.window_s) if kind == SOUNDSCAPES else 1
     )
@@ -232,6 +249,19 @@ def predict_oof(
         competition, kind, competition.edition.metric, files, windows, timelines, site_species, notes,
         [made[name] for name in unscored], call_rates(competition) if takes_priors else [],
     )  # fmt: skip
+
+
+def _of_these_classes(groups: Groups, competition: Competition, named: object, notes: list[str]) -> Groups:
+    fitting = [name for name, folds in groups.items() if not set(folds[0].spec.classes).isdisjoint(competition.classes)]
+    if len(fitting) < len(groups) and (named or not fitting):
+        foreign = [name for name in groups if name not in fitting]
+        raise KitError(f"{listing(foreign)}: trained on other classes than those of {competition.folder}.")
+    return _keep(groups, fitting, "it was trained on other classes.", notes)
+
+
+def _keep(groups: Groups, kept: Collection[str], cause: str, notes: list[str]) -> Groups:
+    notes += [f"{name} is left out: {cause}" for name in groups if name not in kept]
+    return {name: folds for name, folds in groups.items() if name in kept}
 
 
 def oof_of_blend(
@@ -276,15 +306,18 @@ def _count_windows(files: pd.DataFrame, windows: pd.DataFrame, window_s: float) 
     return np.array([max(count_windows(duration(path), window_s), labelled[path]) for path in files["path"]], int)
 
 
-def _new_to_all(kind: str, files: pd.DataFrame, members: Groups, notes: list[str]) -> dict[str, list[Run]]:
+def _new_to_all(
+    kind: str, files: pd.DataFrame, members: Groups, masks: dict[Run, np.ndarray], notes: list[str]
+) -> dict[str, list[Run]]:
     """The files that every member can be scored on, each with the runs that may score it."""
-    new = np.array([scorable(files, own) for own in members.values()])
+    new = np.array([np.any([masks[run] for run in folds], axis=0) for folds in members.values()])
     paths, sizes = files[["path"]].reset_index(drop=True)[new.all(axis=0)], new.sum(axis=1)
     if len(paths) < sizes.max():
         notes.append(
             f"Only {len(paths)} {kind} are new to all members, though one has {sizes.max()}; "
-            f"{list(members)[sizes.argmin()]} has {sizes.min()}. Train the same folds for each recipe."
+            f"{list(members)[sizes.argmin()]} has {sizes.min()}. Train the same folds for each recipe, "
+            "and give folds that belong together one `member`."
         )
     paths = seeded_sample(paths, MOST_FOCAL_FILES) if kind != SOUNDSCAPES else paths
-    allowed = {run: scorable(files, [run]) for own in members.values() for run in own}
-    return {path: [run for run in allowed if allowed[run][row]] for row, path in paths["path"].items()}
+    runs = list(dict.fromkeys(run for folds in members.values() for run in folds))
+    return {path: [run for run in runs if masks[run][row]] for row, path in paths["path"].items()}

@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 from kitlib.base.errors import AudioError
+from kitlib.files.storage import file_version
 
 Stream = Any  # PyAV's AudioStream, whose annotations leave its container and time base open
 _RUN_UP_S = 0.5  # after a seek, lossy codecs need the bits that earlier packets hold for later ones
@@ -31,8 +32,8 @@ class FFmpeg:
     most_lost_s: float = _LONGEST_GAP_S
 
     def __init__(self, source: Source) -> None:
-        self.source, status = source, source.path.stat()
-        self.rate, self.channels, self.frames = _measure(source, status.st_size, status.st_ctime_ns)
+        self.source = source
+        self.rate, self.channels, self.frames = _measure(source, tuple(file_version(source.path)))
 
     def blocks(self, start: int, size: int) -> Iterator[np.ndarray]:
         held, count = [np.zeros((0, self.channels), np.float32)], 0
@@ -69,13 +70,13 @@ def _open(source: Source, seek_s: float = 0) -> Iterator[Stream]:
 
 
 @functools.lru_cache(1 << 16)
-def _measure(source: Source, size: int, changed: int) -> tuple[int, int, int]:
-    """(rate, channels, frames) of a file of `size` bytes, from its last packets. `changed` keeps the cache fresh."""
+def _measure(source: Source, version: tuple) -> tuple[int, int, int]:
+    """(rate, channels, frames) of a file, from its last packets. Its `version` keeps the cache fresh."""
     with _open(source) as stream:
         codec = stream.codec_context
         rate, channels, bits_per_s = codec.rate, codec.channels, codec.bit_rate or 1
     # A seek past the end lands on the last packets, but in plain samples on none: there the size tells where they are.
-    for seek_s in (1e6, 8 * (size - 2**20) / bits_per_s, 0):
+    for seek_s in (1e6, 8 * (source.path.stat().st_size - 2**20) / bits_per_s, 0):
         with _open(source, min(seek_s, 1e6)) as stream:
             if stamps := [packet.pts for packet in _packets(stream) if packet.pts is not None]:
                 last = max(0, _position(stream, stamps[-1], rate))

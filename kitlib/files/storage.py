@@ -18,7 +18,9 @@ from kitlib.base.errors import KitError, listing
 
 StrPath = str | os.PathLike[str]
 FORMAT = 1
-_PARTIAL, _FULL_BYTES = ".partial-", 1 << 16
+_PARTIAL = ".partial-"
+_FULL_BYTES = 1 << 16
+_SAMPLE_BYTES = 1 << 12
 _ESCAPES = re.compile(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.([/\\]|$)|\x00")
 
 
@@ -60,9 +62,21 @@ def file_digest(path: StrPath) -> str:
 
 
 def file_version(path: StrPath) -> list[object]:
-    """What tells a cache one file from another, and from itself after an edit."""
-    status = Path(path).stat() if Path(path).is_file() else None
-    return [str(Path(path).absolute()), status and (status.st_size, status.st_mtime_ns)]
+    """What tells a cache one file from another, and from itself after an edit.
+
+    Recorders on one schedule write equal names, sizes and times to their cards, so some of the content counts too.
+    """
+    path = Path(path).absolute()
+    if not path.is_file():
+        return [str(path)]
+    with suppress(OSError), path.open("rb", buffering=0) as file:  # reading it as audio names the fault
+        status = os.fstat(file.fileno())
+        samples = b""
+        for quarter in range(4):
+            file.seek(quarter * max(0, status.st_size - _SAMPLE_BYTES) // 3)
+            samples += file.read(_SAMPLE_BYTES)
+        return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, fingerprint(samples)]
+    return [str(path)]
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def load_model(run_dir: StrPath, predictor: MakePredictor | None = None, model: 
         module = nn.Linear(weight.shape[1], len(bias))
     else:
         state = safetensors.torch.load_file(run.folder / "model.safetensors")
-        module = build_model(Recipe.from_json(run.info["recipe"]), len(run.spec.classes), False, predictor, model)
+        module = build_model(Recipe(**run.info["recipe"]), len(run.spec.classes), False, predictor, model)
     with blaming(f"The weights of {run.folder} are those of another model"):
         module.load_state_dict(state)
     if isinstance(module, OwnModel):

@@ -9,13 +9,14 @@ from scipy.special import expit
 
 from kitlib.base.errors import KitError, check_choice
 from kitlib.base.settings import Count, Positive, checked
+from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
-from kitlib.competition.split import declared_ids
 from kitlib.files.audio import trial_noise
-from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_document, write_manifest
+from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_manifest
 from kitlib.inference.class_maps import match_labels, read_class_map, read_labels
 from kitlib.inference.network import MAXIMUM, NetworkSpec, run_window
 from kitlib.inference.run import Run
+from kitlib.inference.run_info import write_seen
 from kitlib.spectrogram import Geometry, Spectrogram
 
 
@@ -55,7 +56,7 @@ def import_onnx(
     size = round(checked("rate", rate, Count) * checked("window_s", window_s, Positive))
     if (labels is None) == (class_map is None):
         raise KitError(f"{model} needs either `labels`, its own label file, or a `class_map`.")
-    ids = declared_ids(seen or (), competition)
+    ids = Origins(competition).declared(seen or ())
     with atomic_folder(folder, "run") as scratch:
         copy = scratch / "model.onnx"
         copy_whole(model, copy)
@@ -90,7 +91,7 @@ def import_onnx(
         )  # fmt: skip
         if (folder / "run.json").exists() and not _is_same_model(Run.open(folder), spec, model):
             raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
-        write_document(scratch / "seen.json", {"recordings": sorted(ids)})
+        write_seen(scratch, ids)
         story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
         story["declares_focal"] = seen is not None and (not ids or not ids.isdisjoint(competition.recordings["id"]))
         names = {

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.folds import ANY_FOCAL
-from kitlib.files.storage import StrPath, as_paths, file_digest, read_document, recover
+from kitlib.competition.origins import ANY_FOCAL, Marks
+from kitlib.files.storage import StrPath, as_paths, file_digest, recover
 from kitlib.inference.network import EMBEDDING, Network, NetworkSpec
+from kitlib.inference.run_info import RunInfo, read_info, read_seen
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,12 +20,12 @@ class Run:
     """A run folder. `info` is its run.json, as docs/formats.md describes it."""
 
     folder: Path
-    info: dict[str, Any]
+    info: RunInfo
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
         folder = Path(folder).expanduser().absolute()
-        return cls(folder, read_document(folder / "run.json"))
+        return cls(folder, read_info(folder))
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Run:
 
     @cached_property
     def spec(self) -> NetworkSpec:
-        if not self.info.get("network"):
+        if not self.info["network"]:
             raise KitError(f"The run {self.folder} has not exported itself yet. Train it again to resume it.")
         return NetworkSpec.from_json(self.info["network"])
 
@@ -71,10 +71,11 @@ class Run:
         return Network(self.onnx_path, self.spec, threads)
 
     @cached_property
-    def seen(self) -> frozenset[str]:
-        """The ids of the recordings that this run, its ancestors or its teachers saw, as examples or as noise."""
-        undeclared = self.info["state"] == "imported" and not self.info.get("declares_focal")
-        return frozenset(read_document(self.folder / "seen.json")["recordings"] + [ANY_FOCAL] * undeclared)
+    def seen(self) -> Marks:
+        """The origins of all that this run, its ancestors or its teachers learnt from, as examples or as noise."""
+        if self.info["state"] == "imported" and not self.info["declares_focal"]:
+            return read_seen(self.folder) | {ANY_FOCAL}
+        return read_seen(self.folder)
 
     @property
     def history(self) -> pd.DataFrame:
@@ -116,7 +117,7 @@ def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
     for run in sorted((run for root in roots for run in runs_in(root)), key=lambda run: run.info["steps"]):
         if run.name in runs and runs[run.name].info["identity"] != run.info["identity"]:
             raise KitError(f"Two different runs have one name: {run.folder} and {runs[run.name].folder}. Rename one.")
-        if run.info.get("network"):
+        if run.info["network"]:
             runs[run.name] = run
     if not runs:
         raise KitError(f"No exported run was found in {listing(roots)}. Train one with 03_train, or set run_dirs.")

@@ -14,6 +14,8 @@ from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.competition.editions import EDITIONS, Edition
 from kitlib.competition.reader import read_competition
+from kitlib.experiments.rounds import plan_rounds
+from kitlib.experiments.sweep import check_variation, recipe_of
 from kitlib.files.notebooks import defaults, note_project, parameter_cells, read_notebook
 from kitlib.files.parameters import INJECTED, convert_all
 from kitlib.files.storage import StrPath, fingerprint
@@ -21,8 +23,6 @@ from kitlib.kaggle import datasets
 from kitlib.kaggle.inputs import Inputs
 from kitlib.kaggle.kernels import Kernel, describe, find_project
 from kitlib.recipes import Recipe, apply_variation
-from kitlib.training.rounds import plan_rounds
-from kitlib.training.sweep import check_variation, recipe_of
 
 # The training recordings of each edition, rounded down.
 _RECORDINGS = {2021: 62_000, 2022: 14_000, 2023: 16_000, 2024: 24_000, 2025: 28_000, 2026: 35_000}

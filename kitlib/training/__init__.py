@@ -1,1 +1,1 @@
-"""From a recipe to a run."""
+"""From a dataset and a model to weights, and no more."""

@@ -25,17 +25,24 @@ class Batch(NamedTuple):
 
 def augment(batch: Batch, recipe: Recipe) -> Batch:
     """Level, mix up and add noise, as the recipe says."""
-    batch = _shuffled(batch) if recipe.echo > 1 else batch
-    waves, targets, noise, embeddings = batch.waves, batch.targets, batch.noise, batch.embeddings
+    if recipe.echo > 1:
+        batch = _shuffled(batch)
+    if recipe.equal_levels or recipe.snr_db:  # a DC offset is no sound, and must not count in the levels
+        batch = batch._replace(waves=without_dc(batch.waves), noise=without_dc(batch.noise))
+    waves, targets, _, noise, _, embeddings = batch
     if recipe.equal_levels:
-        waves, noise = equal_level(waves), equal_level(noise)
+        waves = equal_level(waves)
+        noise = equal_level(noise)
     if recipe.mixup:
         gains = mixup_gains(waves, recipe.mixup)
-        waves, embeddings = (part.addcmul(gains, part.roll(1, 0)) for part in (waves, embeddings))
+        waves = waves.addcmul(gains, waves.roll(1, 0))
+        embeddings = embeddings.addcmul(gains, embeddings.roll(1, 0))
         targets = unite(targets, targets.roll(1, 0).where(gains > 0, 0))
     if noise.shape[1]:
-        waves, audible = (add_background if recipe.snr_db else add_noise)(waves, noise, recipe)
-        targets, embeddings = unite(targets.where(audible, 0), batch.noise_targets), embeddings * audible
+        mix = add_background if recipe.snr_db else add_noise
+        waves, audible = mix(waves, noise, recipe)
+        targets = unite(targets.where(audible, 0), batch.noise_targets)
+        embeddings = embeddings * audible
     if recipe.equal_levels and (recipe.compression != "log" or recipe.median in ("off", "offset")):
         # Other front ends hear the gain, and must learn with the levels that they will meet.
         waves = waves * (_rms(batch.waves) / LEVEL)
@@ -44,10 +51,20 @@ def augment(batch: Batch, recipe: Recipe) -> Batch:
 
 def _shuffled(batch: Batch) -> Batch:
     """Each example gets another partner, and other noise. One that the loader gave no noise stays without."""
-    is_noisy = batch.noise.any(1).float()
-    order = (2 * is_noisy + torch.rand_like(is_noisy)).argsort()[is_noisy.argsort().argsort()]
-    own = ("waves", "targets", "weights", "embeddings")
-    return batch._replace(**{name: getattr(batch, name)[order] for name in own})
+    order = shuffle_within_groups(batch.noise.any(1).float())
+    of_example = ("waves", "targets", "weights", "embeddings")
+    return batch._replace(**{name: getattr(batch, name)[order] for name in of_example})
+
+
+def shuffle_within_groups(groups: Tensor) -> Tensor:
+    """A random order in which each place gets a row of its own group, without waiting for the device."""
+    by_group_at_random = (2 * groups + torch.rand_like(groups)).argsort()
+    place_by_group = groups.argsort().argsort()
+    return by_group_at_random[place_by_group]
+
+
+def without_dc(waves: Tensor) -> Tensor:
+    return waves - waves.mean(1, keepdim=True)
 
 
 def _rms(waves: Tensor) -> Tensor:
@@ -87,7 +104,10 @@ def add_noise(waves: Tensor, noise: Tensor, recipe: Recipe) -> tuple[Tensor, Ten
 def add_background(waves: Tensor, noise: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
     """`add_noise` at a ratio of RMS that is uniform in `snr_db`. The level stays."""
     position, chance = torch.rand(2, len(waves), 1, device=waves.device)
-    (low, high), level, noise_level = recipe.snr_db, _rms(waves), _rms(noise)
+    low, high = recipe.snr_db
+    snr_db = low + position * (high - low)
+    level = _rms(waves)
+    noise_level = _rms(noise)
     audible = (chance >= recipe.noise_only) | (noise_level <= _SILENCE)
-    mixed = (waves * audible).addcmul(level / noise_level * 10 ** (-(low + position * (high - low)) / 20), noise)
+    mixed = (waves * audible).addcmul(level / noise_level * 10 ** (-snr_db / 20), noise)
     return mixed * (level / _rms(mixed)), audible

@@ -1,8 +1,8 @@
-"""A moving average of a model's weights."""
+"""EMA: a moving average of a model's weights."""
 
 import copy
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from kitlib.models.any_model import AnyModel
@@ -13,13 +13,19 @@ class WeightAverage(nn.Module):
 
     def __init__(self, model: AnyModel, decay: float) -> None:
         super().__init__()
-        self.module, self.decay = copy.deepcopy(model).eval(), min(decay, 1 - 1e-9)
+        self.module = copy.deepcopy(model).eval()
+        self.decay = min(decay, 1 - 1e-9)
         # Listed once: walking through the layers takes as long as a GPU's whole step.
-        self._own, self._latest = (
-            [values for values in one.state_dict().values() if values.is_floating_point()]
-            for one in (self.module, model)
-        )
+        self._averaged = _float_tensors(self.module)
+        self._latest = _float_tensors(model)
 
     def update(self, steps: int) -> None:
         """As in Adam's bias correction, only the `steps` so far are weighed, and not the start."""
-        get_ema_multi_avg_fn(1 - (1 - self.decay) / (1 - self.decay**steps))(self._own, self._latest, steps)
+        corrected_decay = 1 - (1 - self.decay) / (1 - self.decay**steps)
+        get_ema_multi_avg_fn(corrected_decay)(self._averaged, self._latest, steps)
+
+
+def _float_tensors(model: nn.Module) -> list[Tensor]:
+    """Each once, though a layer may have two names."""
+    tensors = [*model.parameters(), *model.buffers()]
+    return [tensor.detach() for tensor in tensors if tensor.is_floating_point()]

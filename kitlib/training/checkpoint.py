@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from kitlib.base.errors import KitError
 from kitlib.files.storage import atomic_file
 from kitlib.recipes import Recipe
 
-WARM_UP, LOWEST_RATE = 0.05, 1e-6
+WARM_UP = 0.05  # of a cosine schedule
+LOWEST_RATE = 1e-6  # ends a plateau schedule
 
 
 @dataclass
@@ -53,16 +55,19 @@ class TrainingState:
     def learning_rate(self, recipe: Recipe) -> float:
         if recipe.schedule == "plateau":
             return recipe.learning_rate * self.plateau_factor
-        return recipe.learning_rate * min(1, self.done / WARM_UP + 0.01) * (1 + math.cos(math.pi * self.done)) / 2
+        warm_up = min(1, self.done / WARM_UP + 0.01)
+        return recipe.learning_rate * warm_up * (1 + math.cos(math.pi * self.done)) / 2
 
     def watch(self, loss: float, recipe: Recipe) -> None:
         """The paper's schedule: a tenth of the rate after `patience` validations without a new best, down to 1e-6."""
         if self.best_loss is None or loss < self.best_loss:
-            self.best_loss, self.stale = loss, 0
+            self.best_loss = loss
+            self.stale = 0
         else:
             self.stale += 1
         if recipe.schedule == "plateau" and self.stale >= recipe.patience:
-            self.plateau_factor, self.stale = self.plateau_factor / 10, 0
+            self.plateau_factor /= 10
+            self.stale = 0
             if self.learning_rate(recipe) <= LOWEST_RATE * 1.001:
                 self.done = 1.0
 
@@ -71,27 +76,53 @@ def save_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[st
     """Replace `path` in one step, or leave it as it was."""
     try:
         with atomic_file(path) as scratch:
-            safetensors.torch.save_file(
-                {k: v.detach().cpu().contiguous() for k, v in tensors.items()}, scratch, metadata
-            )
+            # Copies, since safetensors refuses tensors that share memory, as tied weights and those of a GRU do.
+            copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+            safetensors.torch.save_file(copies, scratch, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise KitError(f"{path} could not be written: {error}. The run resumes from its last checkpoint.") from error
 
 
-def save_checkpoint(
-    path: Path, state: TrainingState, models: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler
-) -> None:
+@dataclass(frozen=True)
+class Checkpoint:
     """Everything that resuming needs is one file, so that its parts cannot disagree."""
-    tensors = {f"models.{key}": value for key, value in models.state_dict().items()}
-    for index, moments in optimizer.state_dict()["state"].items():
-        tensors |= {f"optimizer.{index}.{key}": value for key, value in moments.items()}
-    metadata = {"progress": json.dumps(dataclasses.asdict(state)), "scaler": json.dumps(scaler.state_dict())}
-    save_tensors(path, tensors, metadata)
+
+    path: Path
+    modules: nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.GradScaler
+
+    def save(self, state: TrainingState) -> None:
+        tensors = {f"models.{key}": value for key, value in self.modules.state_dict().items()}
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            tensors |= {f"optimizer.{index}.{key}": value for key, value in moments.items()}
+        metadata = {"progress": json.dumps(dataclasses.asdict(state)), "scaler": json.dumps(self.scaler.state_dict())}
+        save_tensors(self.path, tensors, metadata)
+
+    def restore(self) -> TrainingState:
+        """Fill the modules and the optimiser from the file, if there is one."""
+        if not self.path.exists():
+            return TrainingState()
+        metadata = _metadata(self.path)
+        tensors = safetensors.torch.load_file(self.path)
+        self.modules.load_state_dict({key: tensors[f"models.{key}"] for key in self.modules.state_dict()})
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        moments = defaultdict[int, dict[str, torch.Tensor]](dict)
+        for key, value in tensors.items():
+            if key.startswith("optimizer."):
+                _, index, name = key.split(".")
+                # The fused optimiser walks through memory, so its state must be laid out like the parameter.
+                like = value if name == "step" else parameters[int(index)]
+                moments[int(index)][name] = torch.empty_like(like).copy_(value)
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(moments)})
+        if metadata["scaler"]:
+            self.scaler.load_state_dict(metadata["scaler"])
+        return TrainingState(**metadata["progress"])
 
 
-def seen_by_weights(path: Path | None) -> frozenset[str]:
+def seen_by_weights(path: Path) -> frozenset[str]:
     """What a run's model.safetensors has seen, wherever it was copied. Other files do not say."""
-    if not path or path.suffix != ".safetensors":
+    if path.suffix != ".safetensors":
         return frozenset()
     with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
         return frozenset(json.loads((file.metadata() or {}).get("kitlib_seen", "[]")))
@@ -101,25 +132,6 @@ def seen_by_weights(path: Path | None) -> frozenset[str]:
 def checkpoint_step(path: Path) -> int:
     """The step that a checkpoint was written at; 0 if there is none."""
     return _metadata(path)["progress"]["step"] if path.exists() else 0
-
-
-def restore_checkpoint(
-    path: Path, models: nn.Module, optimizer: torch.optim.Optimizer, scaler: torch.GradScaler
-) -> TrainingState:
-    metadata, tensors = _metadata(path), safetensors.torch.load_file(path)
-    models.load_state_dict({key.removeprefix("models."): v for key, v in tensors.items() if key.startswith("models.")})
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    states: dict[int, dict[str, torch.Tensor]] = {}
-    for key, value in tensors.items():
-        if key.startswith("optimizer."):
-            _, index, name = key.split(".")
-            # The fused optimizer walks through memory, so its state must be laid out like the parameter.
-            laid_out = torch.empty_like(parameters[int(index)]).copy_(value) if name != "step" else value.clone()
-            states.setdefault(int(index), {})[name] = laid_out
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
-    if metadata["scaler"]:
-        scaler.load_state_dict(metadata["scaler"])
-    return TrainingState(**metadata["progress"])
 
 
 def _metadata(path: Path) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from kitlib.files.storage import StrPath
 from kitlib.spectrogram import Spectrogram
 
 # A small data set is decoded once and kept: five hours of mono are 2.3 GB. Larger ones are read excerpt by excerpt.
-KEEP_FILES, KEEP_HOURS = 2000, 5
+KEEP_FILES = 2000
+KEEP_HOURS = 5
 OPENING_S = 10
 _SALIENCE_BANDS = Spectrogram(1024, 1024, 48, 300, 12_000)
 
@@ -43,14 +44,14 @@ class ClipReader:
         self.unreadable: dict[str, str] = {}
         self._durations: dict[str, float] = {}
         self._kept: dict[str, np.ndarray] = {}
-        self._small: set[str] = set()
+        self._held: set[str] = set()
         self.keep(paths)
 
     def keep(self, paths: Iterable[str]) -> None:
         """Hold these files in memory once they are decoded, if all that is held stays within the limits."""
-        together = self._small.union(paths)
+        together = self._held.union(paths)
         if len(together) <= KEEP_FILES and sum(map(self.duration, sorted(together))) <= KEEP_HOURS * 3600:
-            self._small = together
+            self._held = together
 
     def duration(self, path: str) -> float:
         """Seconds; 0 for an unreadable file."""
@@ -58,7 +59,8 @@ class ClipReader:
             try:
                 self._durations[path] = audio.duration(path)
             except AudioError as error:
-                self._durations[path], self.unreadable[path] = 0, error.cause
+                self._durations[path] = 0
+                self.unreadable[path] = error.cause
         return self._durations[path]
 
     def keep_now(self) -> None:
@@ -68,14 +70,14 @@ class ClipReader:
             with contextlib.suppress(AudioError):  # `excerpt` reports it
                 self._whole(path)
 
-        list(in_threads(decode, self._small, "Decoding"))
+        list(in_threads(decode, self._held, "Decoding"))
 
     def salience(self, path: str, whole: bool = True) -> np.ndarray:
         """(stretches, 3) of start, end and how far the sound stands out. Found once, and shared between runs.
 
         Unless `whole`, a file that is not held in memory is decoded only for its first `OPENING_S`.
         """
-        whole = whole or path in self._small or self.duration(path) <= OPENING_S
+        whole = whole or path in self._held or self.duration(path) <= OPENING_S
         seconds = self.duration(path) if whole else OPENING_S
 
         def find() -> Arrays:
@@ -83,7 +85,8 @@ class ClipReader:
             return {"excess": np.concatenate([_excess(block) for block in blocks])}
 
         if (path, whole) not in self._salience:
-            (digests, stored), excess = self._caches_of(os.getpid()), np.zeros(1)
+            digests, stored = self._caches_of(os.getpid())
+            excess = np.zeros(1)
             if seconds:
                 with contextlib.suppress(AudioError, OSError):  # `excerpt` reports it
                     key = [Path(path).name, digests.content_key(path), seconds]  # by name, links time like real files
@@ -115,7 +118,7 @@ class ClipReader:
         return audio.loop(samples, round(length_s * audio.RATE))
 
     def _read(self, path: str, start_s: float, length_s: float) -> np.ndarray:
-        if path not in self._small:
+        if path not in self._held:
             return audio.read_excerpt(path, start_s, length_s, mono=False)
         return self._whole(path)[round(start_s * audio.RATE) :][: round(length_s * audio.RATE)]
 

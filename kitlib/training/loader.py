@@ -2,11 +2,9 @@
 
 import collections
 import contextlib
-import ctypes
 import gc
 import itertools
 import mmap
-import platform
 import shutil
 import sys
 from collections.abc import Generator, Iterator
@@ -22,22 +20,27 @@ from kitlib.files import audio
 from kitlib.recipes import Recipe
 from kitlib.training.augment import Batch
 from kitlib.training.clips import Clip, ClipReader
-from kitlib.training.dataset import Dataset
-from kitlib.training.noise import NOISE_SOURCES
+from kitlib.training.dataset import NOISE_SOURCES, Dataset
+from kitlib.training.speed import keep_freed_memory
 
 # A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
-_ATTEMPTS, _SYNTHETIC_BACKGROUNDS = 200, 200
+_ATTEMPTS = 200  # to draw a file that can be read
+_SYNTHETIC_BACKGROUNDS = 200
 _DRAWS_TO_SEARCH = 2  # before a recording is decoded whole for its salience
 _ECHO_GAP = 4  # batches that are read between two uses of one
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Loader:
+    """Batches of excerpts, with the noise to mix into them. `augment` does the mixing, on the training device."""
+
     def __init__(self, dataset: Dataset, recipe: Recipe, seed: int, reader: ClipReader) -> None:
-        self.dataset, self.recipe, self.seed, self.reader = dataset, recipe, seed, reader
+        self.dataset = dataset
+        self.recipe = recipe
+        self.seed = seed
+        self.reader = reader
         reader.keep(clip.path for clip in dataset.noise.files + dataset.noise.no_call)
-        _keep_freed_memory()
+        keep_freed_memory()
         self._pool_edges = np.cumsum(dataset.shares)
         self._clip_edges = [np.cumsum(pool.chances) for pool in dataset.pools]
         self._noise_edges = np.cumsum(dataset.noise.shares(recipe))
@@ -56,7 +59,8 @@ class Loader:
         self, first_step: int, readers: int, rank: int = 0, world_size: int = 1, pinned: bool = False
     ) -> Generator[Batch, None, None]:
         """The batches from `first_step` on. Several `readers` are processes if they can be, and else threads."""
-        (first, first_turn), echo = divmod(first_step, self.recipe.echo), self.recipe.echo
+        echo = self.recipe.echo
+        first, first_turn = divmod(first_step, echo)
         recent = collections.deque[Batch](maxlen=(echo - 1) * _ECHO_GAP + 1)
         with contextlib.closing(self._read_from(first, readers, rank, world_size, pinned)) as fresh:
             for batch in fresh:
@@ -93,12 +97,14 @@ class Loader:
 
     def validation_batches(self, threads: int = 1) -> Iterator[Batch]:
         """The central excerpts of the held-out recordings, with nothing added."""
-        pool, size, length_s = self.dataset.validation, self.recipe.batch_size, self.recipe.excerpt_s
+        pool = self.dataset.validation
+        size = self.recipe.batch_size
+        nothing = np.zeros(0)
 
         def read(first: int) -> list[tuple]:
-            examples, nothing = [], np.zeros(0)
+            examples = []
             for clip, target in zip(pool.clips[first : first + size], pool.targets[first:]):
-                if (wave := self.reader.excerpt_at(clip, length_s, 0.5)) is not None:
+                if (wave := self.reader.excerpt_at(clip, self.recipe.excerpt_s, 0.5)) is not None:
                     examples.append((audio.downmix(wave), target, 1.0, nothing, self._no_labels, nothing))
             return examples
 
@@ -107,42 +113,49 @@ class Loader:
     def _example(self, rng: np.random.Generator, examples: float) -> tuple:
         """The parts of a `Batch`, in a run that reads so many `examples`."""
         source = _draw(self._pool_edges, rng)
-        pool, is_focal = self.dataset.pools[source], source == 0
+        pool = self.dataset.pools[source]
+        is_focal = source == 0
+        length_s = self.recipe.excerpt_s
         for _ in range(_ATTEMPTS):
             row = _draw(self._clip_edges[source], rng)
-            clip, length_s = pool.clips[row], self.recipe.excerpt_s
+            clip = pool.clips[row]
             draws = examples * self.dataset.shares[source] * pool.chances[row] / self._clip_edges[source][-1]
             start = self._start(clip, is_focal, draws, rng)
             if (wave := self.reader.excerpt(clip, length_s, start)) is not None:
-                target, embedding = pool.targets[row], np.zeros(0)
-                if teacher := self.dataset.teacher:
-                    embedding, soft_labels = teacher.about(clip.path, start, start + length_s)
+                target = pool.targets[row]
+                embedding = np.zeros(0)
+                if soft_targets := self.dataset.soft_targets:
+                    embedding, soft_labels = soft_targets.targets_for(clip.path, start, start + length_s)
                     target = np.fmax(target, soft_labels) if is_focal else target
                 return self._downmix(wave, rng), target, pool.weights[row], *self._noise(is_focal, rng), embedding
         raise self._unreadable(pool.clips)
 
     def _unreadable(self, clips: list[Clip]) -> KitError:
         causes = self.reader.unreadable
-        own = {clip.path: causes[clip.path] for clip in clips if clip.path in causes}
-        return KitError(f"Hardly any of these files can be read: {listing_causes(own)}")
+        failed = {clip.path: causes[clip.path] for clip in clips if clip.path in causes}
+        return KitError(f"Hardly any of these files can be read: {listing_causes(failed)}")
 
     def _start(self, clip: Clip, is_focal: bool, draws: float, rng: np.random.Generator) -> float:
         """Uniform, or centred on a stretch that is drawn by its probability of a bird, or by its salience.
 
-        A whole recording costs six excerpts. So one that the run `draws` hardly ever is searched only at its opening.
+        `draws` is how often the run samples this file. For rarely sampled ones, scan only the first 10 s:
+        a whole file costs six excerpts.
         """
-        guide, length_s = self.dataset.guides.get(clip.path), self.recipe.excerpt_s
+        guide = self.dataset.guides.get(clip.path)
+        length_s = self.recipe.excerpt_s
         if guide is None and is_focal and self.recipe.salient:
             guide = self.reader.salience(clip.path, whole=draws >= _DRAWS_TO_SEARCH or clip.start > 0)
         if guide is None or rng.random() < UNGUIDED_SHARE:
             return self.reader.start(clip, length_s, rng.random())
         inside = (guide[:, 1] > clip.start) & (guide[:, 0] < clip.end)
         first, last, _ = guide[_draw(np.cumsum((guide[:, 2] + 1e-6) * inside), rng)]
-        return float(np.clip(rng.uniform(first, last) - length_s / 2, clip.start, self.reader.start(clip, length_s, 1)))
+        latest_start = self.reader.start(clip, length_s, 1)
+        return float(np.clip(rng.uniform(first, last) - length_s / 2, clip.start, latest_start))
 
     def _noise(self, is_focal: bool, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Samples, and their targets."""
-        noise, length_s = self.dataset.noise, self.recipe.excerpt_s
+        noise = self.dataset.noise
+        length_s = self.recipe.excerpt_s
         if not self._noise_edges[-1]:
             return np.zeros(0), self._no_labels
         # A soundscape's window has a background already.
@@ -163,12 +176,11 @@ class Loader:
     def _background(self, is_real: bool, number: int) -> np.ndarray:
         """One of the recipe's `backgrounds`. Each is made when it is first drawn, and kept in memory."""
         number = number if is_real else number % _SYNTHETIC_BACKGROUNDS
-        row = number + is_real * _SYNTHETIC_BACKGROUNDS
+        row = _SYNTHETIC_BACKGROUNDS + number if is_real else number
         if not self._is_made[row]:
-            rng, clips, wave = np.random.default_rng([self.seed, is_real, number]), self.dataset.noise.soundscapes, None
-            if is_real:
-                clip = clips[number % len(clips)]
-                wave = self.reader.excerpt_at(clip, BACKGROUND_S, rng.random())
+            rng = np.random.default_rng([self.seed, is_real, number])
+            clips = self.dataset.noise.soundscapes
+            wave = self.reader.excerpt_at(clips[number % len(clips)], BACKGROUND_S, rng.random()) if is_real else None
             made_up = cluttered_noise if number % 4 else coloured_noise
             self._backgrounds[row] = made_up(rng) if wave is None else without_events(audio.downmix(wave), rng)
             self._is_made[row] = True
@@ -195,13 +207,6 @@ class _Reads:
             return self.loader._read(number, self.rank, self.world_size), self.loader.reader.unreadable
         except KitError as error:
             return error, {}
-
-
-def _keep_freed_memory() -> None:
-    """For the next batch and its activations. Clearing their pages again costs a quarter of the reading time."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, 1 << 30)
 
 
 def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:

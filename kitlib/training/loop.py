@@ -1,7 +1,6 @@
-"""The training loop."""
+"""The training loop. `Trainer.batch_loss` and `Trainer.step` are all that one update does."""
 
 import contextlib
-import copy
 import math
 import time
 import warnings
@@ -13,196 +12,199 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from kitlib.base.errors import KitError, listing
-from kitlib.base.parallel import usable_cores
+from kitlib.base.errors import KitError
 from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor
-from kitlib.models.fast_step import speed_up
+from kitlib.models.model import Model
+from kitlib.recipes import Recipe
+from kitlib.training import speed
 from kitlib.training.augment import Batch, augment
 from kitlib.training.average import WeightAverage
-from kitlib.training.checkpoint import TrainingState, restore_checkpoint, save_checkpoint
+from kitlib.training.checkpoint import Checkpoint
 from kitlib.training.clock import Clock
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown
-from kitlib.training.replay import Replayed
 from kitlib.training.student import Student
+from kitlib.training.wiring import check_wiring
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 Callback = Callable[[dict[str, float | None]], object]  # a row of the history
 CHECKPOINT_EVERY_S = 600
-GPU_STRETCH = 20  # steps that are queued on a GPU before the host waits for their losses
-_MOST_READERS = 12
-_PRETRAINED = ("predictor.body.", "frontend.band_norm.")
-
-
-def half_precision(model: nn.Module, device: torch.device) -> torch.dtype | None:
-    """What the predictor is trained in: bf16 where that is faster, or else fp16 on a GPU."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    # On a CPU it pays only for wide, dense convolutions: ResNet-18's step takes 0.6 of the time, EfficientNet's 1.2.
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)]
-    is_dense = all(layer.groups == 1 for layer in layers) and any(layer.in_channels >= 128 for layer in layers)
-    return torch.bfloat16 if is_dense and torch.cpu._is_avx512_bf16_supported() else None
-
-
-def _tuning() -> contextlib.AbstractContextManager:
-    """cuDNN's search for its fastest kernels. It is for training's one shape, since each takes up to half a minute."""
-    return torch.backends.cudnn.flags(enabled=True, benchmark=True)
+_BAR = "{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}"
 
 
 class Trainer:
-    """One process's model and optimiser. Resumes from `checkpoint` if that exists."""
+    """One process's part in training a model. It resumes from `checkpoint` if that exists.
+
+    Attributes
+    ----------
+    model : the network that is trained.
+    learner : how a step calls it: with a head for soft targets, as CUDA graphs, and over several GPUs, as each applies.
+    """
 
     def __init__(
         self,
         model: AnyModel,
         loader: Loader,
         loss: Loss,
-        extra: Augmentation | None,
+        augmentation: Augmentation | None,
         checkpoint: Path,
         world: World,
         callback: Callback | None = None,
     ) -> None:
-        self.loader, self.recipe, self.extra, self.callback = loader, loader.recipe, extra, callback
-        self.checkpoint, self.world, self.on_gpu = checkpoint, world, world.device.type == "cuda"
-        self.loss = loss.to(world.device) if isinstance(loss, nn.Module) else loss
-        cores = usable_cores() // world.size  # without a GPU, most are for the model
-        self.readers = min(_MOST_READERS, max(2, cores) if self.on_gpu else max(1, cores // 4))
-        self.precision, teacher = half_precision(model, world.device), loader.dataset.teacher
         self.model = model
-        self.learner = (Student(model, len(teacher.mean_direction)) if teacher else model).to(world.device).train()
-        if not self.on_gpu:
-            speed_up(model)
-        self.check_wiring()
-        recipe = self.recipe
-        learnt = [(name.removeprefix("model."), p) for name, p in self.learner.named_parameters() if p.requires_grad]
-        groups = [
-            {"params": params, "pretrained": pretrained, "weight_decay": recipe.weight_decay * decays}
-            for pretrained in (True, False)
-            for decays in (True, False)
-            if (params := [p for n, p in learnt if n.startswith(_PRETRAINED) == pretrained and (p.ndim > 1) == decays])
-        ]
-        self.learnt = [parameter for _, parameter in learnt]
-        self.optimizer = torch.optim.Adam(groups, decoupled_weight_decay=recipe.optimizer == "adamw", fused=True)
-        self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
-        self.average = WeightAverage(model, recipe.average_weights) if recipe.average_weights else None
-        self.models = nn.ModuleList([self.learner, *filter(None, [self.average])])
-        self.stored = (self.models, self.optimizer, self.scaler)
-        self.state = restore_checkpoint(checkpoint, *self.stored) if checkpoint.exists() else TrainingState()
-        # A user's own predictor may take another way through its code at each step.
-        fastest = self._recorded() if self.on_gpu and isinstance(model.predictor, Predictor) else self.learner
-        warnings.filterwarnings("ignore", "Grad strides do not match")  # those of a 1x1 kernel, which mean the same
-        self.synced = nn.parallel.DistributedDataParallel(fastest) if world.size > 1 else fastest
+        self.loader = loader
+        self.recipe = loader.recipe
+        self.loss = loss.to(world.device) if isinstance(loss, nn.Module) else loss
+        self.augmentation = augmentation
+        self.world = world
+        self.callback = callback
+        self.precision = speed.half_precision(model, world.device)
 
-    def _recorded(self) -> nn.Module:
-        batch = self.loader.batch(0, self.world.rank, self.world.size).to(self.world.device)
-        inputs = (batch.waves, batch.embeddings) if self.loader.dataset.teacher else (batch.waves,)
-        with _tuning():
-            return Replayed(self.learner, inputs, self._autocast())
+        soft_targets = loader.dataset.soft_targets
+        learner: nn.Module = Student(model, soft_targets.dimensions) if soft_targets else model
+        learner.to(world.device).train()
+        if world.device.type != "cuda":
+            speed.tune_for_cpu(model)
+        check_wiring(learner, self.batch_loss, loader.batch(0))
+        self.optimizer = make_optimizer(learner, model.body_parameters(), self.recipe)
+        self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
+        self.average = WeightAverage(model, self.recipe.average_weights) if self.recipe.average_weights else None
+        modules = nn.ModuleList([learner, self.average] if self.average else [learner])
+        self.checkpoint = Checkpoint(checkpoint, modules, self.optimizer, self.scaler)
+        self.state = self.checkpoint.restore()
+
+        # A user's own network may take another way through its code at each step, so it is not recorded.
+        if world.device.type == "cuda" and isinstance(model, Model) and isinstance(model.predictor, Predictor):
+            learner = self._recorded(learner)
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # those of a 1x1 kernel, which mean the same
+        self.learner = nn.parallel.DistributedDataParallel(learner) if world.size > 1 else learner
 
     @property
-    def result(self) -> AnyModel:
-        """The model to validate and export."""
+    def best_model(self) -> AnyModel:
+        """The model to validate and export: the moving average, if there is one."""
         return self.average.module if self.average else self.model
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.world.device.type, self.precision, self.precision is not None, cache_enabled=False)
-
     def batch_loss(self, learner: nn.Module, batch: Batch) -> Tensor:
+        """The mean loss of a batch, after its augmentation."""
         batch = augment(batch.to(self.world.device), self.recipe)
-        waves, targets = batch.waves, batch.targets
-        if self.extra:
-            waves, known = self.extra(waves, targets.nan_to_num())
-            targets = known.masked_fill(targets.isnan() & (known == 0), torch.nan)
+        waves = batch.waves
+        targets = batch.targets
+        if self.augmentation:
+            # It sees 0 for a NaN target, which stays unknown unless it is given a label.
+            waves, augmented = self.augmentation(waves, targets.nan_to_num())
+            targets = augmented.masked_fill(targets.isnan() & (augmented == 0), torch.nan)
         with self._autocast():
-            logits, distance = learner(waves, batch.embeddings) if self.loader.dataset.teacher else (learner(waves), 0)
+            if self.loader.dataset.soft_targets:
+                logits, further_loss = learner(waves, batch.embeddings)
+            else:
+                logits, further_loss = learner(waves), 0
         copies = len(logits) // len(waves)  # multi-sample dropout
         losses = ignoring_unknown(self.loss, logits, targets.repeat(copies, 1))
-        return (losses * batch.weights.repeat(copies)).mean() + distance
+        return (losses * batch.weights.repeat(copies)).mean() + further_loss
 
     def step(self, batch: Batch) -> Tensor:
         """One update. Returns the loss, without waiting for it."""
         recipe, state = self.recipe, self.state
+        # The same step draws the same numbers after a resume.
         torch.manual_seed(np.random.SeedSequence([self.loader.seed, state.step, self.world.rank]).generate_state(1)[0])
-        pretrained_rate = recipe.pretrained_rate * (state.step >= recipe.freeze_steps)
+        body_share = recipe.pretrained_rate if state.step >= recipe.freeze_steps else 0
         for group in self.optimizer.param_groups:
-            group["lr"] = state.learning_rate(recipe) * (pretrained_rate if group["pretrained"] else 1)
-        loss = self.batch_loss(self.synced, batch)
+            group["lr"] = state.learning_rate(recipe) * (body_share if group["pretrained"] else 1)
+        loss = self.batch_loss(self.learner, batch)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         if recipe.clip_gradients:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.learnt, recipe.clip_gradients)
+            parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+            nn.utils.clip_grad_norm_(parameters, recipe.clip_gradients)
         self.scaler.step(self.optimizer)  # which skips a step that overflowed
         self.scaler.update()
         state.step += 1
-        state.done = max(state.done, state.step / recipe.steps) if recipe.steps else state.done
+        if recipe.steps:
+            state.done = max(state.done, state.step / recipe.steps)
         if self.average:
             self.average.update(state.step)
         return loss.detach()
 
-    def batches(self) -> Generator[Batch, None, None]:
-        """This process's, from the next step on."""
-        return self.loader.batches(self.state.step, self.readers, self.world.rank, self.world.size, self.on_gpu)
+    def fit(self, deadline: float, session_end: float = math.inf) -> None:
+        """Train until the schedule ends or the time is up, and leave a checkpoint. Times are `time.monotonic`'s.
 
-    def fit(self, deadline: float) -> None:
-        """Train until the schedule ends, or up to `deadline` on the monotonic clock, and leave a checkpoint."""
-        recipe, state, (rank, world_size, _) = self.recipe, self.state, self.world
-        validation_batches = len(self.loader.dataset.validation.clips) / recipe.batch_size * world_size
-        clock = Clock(time.monotonic(), deadline, validation_batches)
-        saved, left_before = clock.began, 1 - state.done
-        by_time = (not recipe.steps or (recipe.finish_in_time and recipe.schedule == "cosine")) and deadline < math.inf
-        batches = self.batches()
-        bar = tqdm(total=1000, initial=int(1000 * state.done), disable=rank > 0, mininterval=5, smoothing=0,
-                   bar_format="{percentage:3.0f}% |{bar:24}| {elapsed} gone, {remaining} left{postfix}")  # fmt: skip
-        with contextlib.closing(batches), bar:
+        A schedule that goes by time is fitted to `deadline`. `session_end` only ever interrupts it.
+        """
+        recipe, state, world = self.recipe, self.state, self.world
+        validation_batches = len(self.loader.dataset.validation.clips) / recipe.batch_size * world.size
+        clock = Clock(deadline, session_end, validation_batches)
+        may_shorten = not recipe.steps or (recipe.finish_in_time and recipe.schedule == "cosine")
+        goes_by_time = may_shorten and deadline < math.inf
+        left_at_start = 1 - state.done
+        saved_at = time.monotonic()
+        bar = tqdm(
+            total=1000,
+            initial=int(1000 * state.done),
+            disable=world.rank > 0,
+            mininterval=5,
+            smoothing=0,
+            bar_format=_BAR,
+        )
+        with contextlib.closing(self.batches()) as batches, bar:
             while True:
                 now = time.monotonic()
-                if by_time and clock.steps > 1:
-                    state.done = max(state.done, 1 - left_before * clock.share_left())
-                can_validate, state.done = self.world.broadcast((clock.can_validate(), state.done))
-                if due := state.validation_is_due(recipe):
-                    if not can_validate:
-                        break  # resuming starts with this validation
+                if goes_by_time and clock.knows_pace:
+                    state.done = max(state.done, 1 - left_at_start * clock.share_left())
+                can_validate, state.done = world.broadcast((clock.can_validate(), state.done))
+                is_due = state.validation_is_due(recipe)
+                if is_due and not can_validate:
+                    break  # resuming starts with this validation
+                if is_due:
                     self.validate()
                     clock.validation_s = time.monotonic() - now
-                if state.done >= 1 or not self.world.broadcast(clock.can_step()):
+                if state.done >= 1 or not world.broadcast(clock.can_step()):
                     break
-                if rank == 0 and (due or now - saved > CHECKPOINT_EVERY_S):
-                    save_checkpoint(self.checkpoint, state, *self.stored)
-                    saved = now
+                if world.rank == 0 and (is_due or now - saved_at > CHECKPOINT_EVERY_S):
+                    self.checkpoint.save(state)
+                    saved_at = now
                 loss = self.timed_steps(batches, clock)
                 bar.set_postfix_str(f"step {state.step}, loss {loss:.3f}", refresh=False)
                 bar.update(int(1000 * state.done) - bar.n)
-            if by_time and clock.steps > 1:
+            if goes_by_time and clock.knows_pace and deadline <= session_end:
                 state.done = 1.0  # its time is up, which is all that its schedule asks
             bar.update(int(1000 * state.done) - bar.n)
-        if rank == 0:
-            save_checkpoint(self.checkpoint, state, *self.stored)
+        if world.rank == 0:
+            self.checkpoint.save(state)
+
+    def batches(self) -> Generator[Batch, None, None]:
+        """This process's, from the next step on."""
+        rank, size, device = self.world
+        return self.loader.batches(self.state.step, speed.reader_count(device, size), rank, size, device.type == "cuda")
 
     def timed_steps(self, batches: Iterator[Batch], clock: Clock) -> float:
         """One step, or under fp16 or on a GPU a stretch of them. Returns their mean loss."""
-        state, began, losses = self.state, time.monotonic(), list[Tensor]()
-        may_overflow = self.scaler.is_enabled()
-        statistics = [buffer.clone() for buffer in self.models.buffers()] if may_overflow else []
-        most = GPU_STRETCH if (self.on_gpu or may_overflow) and clock.steps > 1 else 1
-        while len(losses) < most and not (losses and state.validation_is_due(self.recipe)):
+        state = self.state
+        began = time.monotonic()
+        undo_overflow = speed.norm_snapshot(self.checkpoint.modules) if self.scaler.is_enabled() else None
+        queues = (self.world.device.type == "cuda" or undo_overflow) and clock.knows_pace
+        queued = []
+        for _ in range(speed.GPU_STRETCH if queues else 1):
             asked = time.monotonic()
             batch = next(batches)
             state.waited += time.monotonic() - asked
-            with _tuning():
-                losses.append(self.step(batch))
-        values = self.world.mean(torch.stack(losses))
-        finite = values[np.isfinite(values)]
-        if len(finite) < len(values):
-            if not may_overflow or (len(values) == GPU_STRETCH and not len(finite)):
-                raise KitError(f"The loss became {values.sum()} by step {state.step}. Try a lower learning_rate.")
-            for buffer, before in zip(self.models.buffers(), statistics):  # the norms took in the overflow
-                buffer.copy_(before)
-        seconds, loss = time.monotonic() - began, float(finite.sum() / max(1, len(finite)))
+            with speed.cudnn_tuning():
+                queued.append(self.step(batch))
+            if state.validation_is_due(self.recipe):
+                break
+        losses = self.world.mean(torch.stack(queued))
+        finite = losses[np.isfinite(losses)]
+        if len(finite) < len(losses):
+            if not undo_overflow or len(losses) - len(finite) == speed.GPU_STRETCH:
+                raise KitError(f"The loss became {losses.sum()} by step {state.step}. Try a lower learning_rate.")
+            undo_overflow()
+        seconds = time.monotonic() - began
+        loss = float(finite.sum() / max(1, len(finite)))
         clock.count_step(seconds / len(losses))
-        state.seconds, state.loss_sum = state.seconds + seconds, state.loss_sum + loss * len(losses)
+        state.seconds += seconds
+        state.loss_sum += loss * len(losses)
         return loss
 
     def validate(self) -> None:
@@ -214,34 +216,36 @@ class Trainer:
 
     @torch.no_grad()
     def _held_out_scores(self) -> tuple[float | None, float | None]:
-        model, outputs = self.result.eval(), []
-        for batch in self.loader.validation_batches(self.readers):
+        model = self.best_model.eval()
+        logits, targets = [], []
+        for batch in self.loader.validation_batches(speed.reader_count(self.world.device, self.world.size)):
             batch = batch.to(self.world.device)
             with self._autocast() if self.precision != torch.float16 else contextlib.nullcontext():
                 # In parts, since recorded graphs do not give back the memory of training.
-                outputs.append((torch.cat([model(part) for part in batch.waves.chunk(4)]), batch.targets))
+                logits += [model(waves) for waves in batch.waves.chunk(4)]
+            targets.append(batch.targets)
         self.model.train()
-        return held_out_scores(self.loss, *map(torch.cat, zip(*outputs))) if outputs else (None, None)
+        return held_out_scores(self.loss, torch.cat(logits), torch.cat(targets)) if logits else (None, None)
 
-    def check_wiring(self) -> None:
-        """Before time is spent: the loss is finite, and every weight that inference uses gets a gradient."""
-        batch, model = Batch(*(part[:2] for part in self.loader.batch(0))), copy.deepcopy(self.learner)
-        names, parameters = zip(*((name, p) for name, p in model.named_parameters() if p.requires_grad))
-        used = set[int]()
-        for module in model.modules():
-            module.register_forward_hook(lambda module, *_: used.update(map(id, module.parameters(recurse=False))))
-        with torch.no_grad():
-            (model.model if isinstance(model, Student) else model).eval()(batch.waves[:1].to(self.world.device))
-        at_inference = [id(parameter) in used for parameter in parameters]
-        loss = self.batch_loss(model.train(), batch)
-        if not loss.isfinite():
-            raise KitError(f"The loss of the first batch is {loss.item()}. Check the loss and the augmentation.")
-        gradients = (
-            torch.autograd.grad(loss, parameters, allow_unused=True) if loss.requires_grad else [None] * len(names)
-        )
-        if dead := [name for name, used, gradient in zip(names, at_inference, gradients) if used and gradient is None]:
-            raise KitError(
-                f"These weights are used at inference, but training gives them no gradient: {listing(dead)}."
-            )
-        for name, gradient in zip(names, gradients):
-            self.learner.get_parameter(name).requires_grad_(gradient is not None)
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.world.device.type, self.precision, self.precision is not None, cache_enabled=False)
+
+    def _recorded(self, learner: nn.Module) -> nn.Module:
+        batch = self.loader.batch(0, self.world.rank, self.world.size).to(self.world.device)
+        inputs = (batch.waves, batch.embeddings) if self.loader.dataset.soft_targets else (batch.waves,)
+        with speed.cudnn_tuning():
+            return speed.Replayed(learner, inputs, self._autocast())
+
+
+def make_optimizer(learner: nn.Module, body: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
+    """Adam, in groups by whether a weight is of the pretrained body, and whether it decays. Norms and biases do not."""
+    learnt = [parameter for parameter in learner.parameters() if parameter.requires_grad]
+    in_body = set(map(id, body))
+    groups = []
+    for is_pretrained in (True, False):
+        for decays in (True, False):
+            parameters = [one for one in learnt if (id(one) in in_body) == is_pretrained and (one.ndim > 1) == decays]
+            weight_decay = recipe.weight_decay if decays else 0.0
+            if parameters:
+                groups.append({"params": parameters, "pretrained": is_pretrained, "weight_decay": weight_decay})
+    return torch.optim.Adam(groups, decoupled_weight_decay=recipe.optimizer == "adamw", fused=True)

@@ -37,11 +37,12 @@ LOSSES: dict[str, Loss] = {"bce": bce, "focal": focal, "softmax": softmax}
 
 
 def ignoring_unknown(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
-    """Any loss, where a NaN target teaches nothing: that class counts as rightly found absent."""
+    """Mask NaN targets out of any loss: they get a target of 0, and a logit that agrees with it."""
     return loss(logits.masked_fill(targets.isnan(), -30), targets.nan_to_num())
 
 
 def held_out_scores(loss: Loss, logits: Tensor, targets: Tensor) -> tuple[float | None, float | None]:
     """The mean loss and the macro AUC; None where there is nothing to judge."""
     auc = macro_auc(targets.cpu().numpy() > 0, logits.cpu().numpy())
-    return loss(logits, targets).mean().item() if len(logits) else None, None if math.isnan(auc) else auc
+    mean_loss = loss(logits, targets).mean().item() if len(logits) else None
+    return mean_loss, None if math.isnan(auc) else auc

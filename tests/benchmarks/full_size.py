@@ -27,9 +27,9 @@ from timing import synthetic_audio
 import kitlib
 from kitlib import cli, presence
 from kitlib.competition.demo import make_demo
+from kitlib.experiments.examples import build_dataset
 from kitlib.presence.sources import make_synthetic_sets
 from kitlib.training.clips import ClipReader
-from kitlib.training.dataset import build_dataset
 from kitlib.training.loader import Loader
 
 sys.path.append(str(Path(__file__).parents[1]))

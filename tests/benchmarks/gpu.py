@@ -33,7 +33,7 @@ CORES, WARM_UP, STEPS = 4, 60, 200
 def kit(loader, scratch, ready_made=False):
     model = kitlib.build_model(loader.recipe, len(loader.dataset.classes))
     trainer = Trainer(model, loader, softmax, None, scratch / "none", World(0, 1, torch.device("cuda", 0)))
-    state, clock = trainer.state, Clock(time.monotonic(), np.inf, 0)
+    state, clock = trainer.state, Clock()
     with contextlib.closing(trainer.batches()) as batches:
         if ready_made:
             batches = itertools.cycle(itertools.islice(batches, 8))

@@ -11,9 +11,9 @@ import soundfile
 
 import kitlib
 from kitlib.competition.demo import SPECIES, call, make_demo
+from kitlib.experiments.examples import build_dataset
 from kitlib.files.audio import RATE
 from kitlib.training.clips import ClipReader
-from kitlib.training.dataset import build_dataset
 from kitlib.training.loader import Loader
 
 

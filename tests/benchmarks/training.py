@@ -14,9 +14,9 @@ from timing import from_disk, medians
 
 import kitlib
 from kitlib.base.parallel import usable_cores
+from kitlib.experiments.examples import build_dataset
 from kitlib.files.audio import RATE
 from kitlib.training.clips import ClipReader
-from kitlib.training.dataset import build_dataset
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.loop import Trainer

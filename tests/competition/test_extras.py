@@ -13,7 +13,7 @@ from kitlib import KitError
 from kitlib.competition.corrections import with_corrections
 from kitlib.competition.extras import with_extras
 from kitlib.competition.split import with_folds
-from kitlib.training.dataset import build_dataset
+from kitlib.experiments.examples import build_dataset
 
 RECIPE = kitlib.get_recipe("demo")
 
@@ -31,7 +31,7 @@ def write(path, artist=""):
 
 
 def extras(competition):
-    return competition.recordings[competition.recordings["extra"]].set_index("id")
+    return competition.recordings[competition.recordings["extra_dir"] != ""].set_index("id")
 
 
 def test_folders_and_downloads_match_by_any_name_and_copies_stay_out(split, tmp_path):
@@ -74,7 +74,10 @@ def test_extras_only_train_and_never_with_a_held_out_recordist(split, tmp_path):
         write(tmp_path / f"lowowl/{name}.flac", artist)
     (tmp_path / "metadata.csv").write_text(f"id,rec\n5,{held}\n")
     dataset, plain = build_dataset(with_extras(split, tmp_path), RECIPE, 0), build_dataset(split, RECIPE, 0)
-    assert dataset.seen - plain.seen == {"stranger", "known"} and dataset.validation.clips == plain.validation.clips
+    assert (
+        dataset.seen - plain.seen == {"stranger", "known", "<recordist somebody>"}
+        and dataset.validation.clips == plain.validation.clips
+    )
 
 
 def test_corrections_relabel_drop_weigh_and_cut(split, tmp_path):
@@ -119,3 +122,11 @@ def test_ones_own_numbers_are_no_catalogue_and_a_listed_number_finds_its_recordi
         soundfile.write(tmp_path / name, np.full(3200, number / 10), 32_000)
     (tmp_path / "list.csv").write_text("id,rec\n902.0,Somebody\n")
     assert sorted(extras(with_extras(split, tmp_path))["author"]) == ["", "", "Somebody"]
+
+
+def test_a_folder_of_two_species_teaches_both_whatever_the_secondary_target(split, tmp_path):
+    for name in ["lowowl,falwar/a.wav", "lowowl/b.wav", "falwar/c.wav"]:
+        write(tmp_path / name)
+    for competition in (with_extras(split, tmp_path), kitlib.read_competition(tmp_path)):
+        pool = build_dataset(competition, RECIPE.replace(secondary_target=0), "all").pools[0]
+        assert [row.sum() for clip, row in zip(pool.clips, pool.targets) if clip.path.endswith("/a.wav")] == [2]

@@ -8,10 +8,10 @@ import pytest
 
 import kitlib
 from kitlib import KitError
-from kitlib.competition.folds import unseen
 from kitlib.competition.names import parse_soundscape_name, recorded_at
+from kitlib.competition.origins import unseen
 from kitlib.competition.split import with_folds
-from kitlib.training.dataset import build_dataset
+from kitlib.experiments.examples import build_dataset
 
 TAXONOMY = "primary_label,common_name,scientific_name\nblabir,Blackbird,Turdus merula\nmewgul,Möwe,Larus canus\n"
 
@@ -39,6 +39,18 @@ def annotated(folder, table):
         ("marsh/20240501_053000T.WAV", "marsh"),
         ("marsh/6631D358.WAV", "marsh"),
         ("20240501_053000.WAV", ""),
+        ("marsh/20240501/20240501_053000.WAV", "marsh"),
+        ("marsh/2024/05/01/20240501_053000Z.WAV", "marsh"),
+        ("marsh_01.05.2024/Data/20240501_053000.WAV", "marsh"),
+        ("2024-05-01/20240501_053000.WAV", ""),
+        ("2001/20240501_053000.WAV", "2001"),
+        ("MARSH_20240501_053000+1000.wav", "MARSH"),
+        ("MARSH_V1_20240501_053000Z.wav", "MARSH"),
+        ("SwiftOne_20240501_053000(-0400).wav", "SwiftOne"),
+        ("pond-2_2024-05-01_05-30-00.wav", "pond-2"),
+        ("600100200.240501053000.wav", "600100200"),
+        ("20240501T053000+1000_Rec_-20.1012+140.2034.wav", "-20.10+140.20"),
+        ("S20240501T053000.000000+1000_E20240501T053005.000000+1000_-20.1000+140.2000.wav", "-20.10+140.20"),
     ],
 )
 def test_recorders_names_give_site_day_and_time(name, site):
@@ -49,7 +61,10 @@ def test_recorders_names_give_site_day_and_time(name, site):
 def test_other_names_give_no_time():
     np.testing.assert_equal(parse_soundscape_name("7019_COR_20190904.ogg"), ("COR", "20190904", np.nan))
     np.testing.assert_equal(parse_soundscape_name("60123456.ogg"), ("", "", np.nan))
-    assert all(recorded_at(name) is pd.NaT for name in ("7019_COR_20190904.ogg", "a.wav", "a_20241399_053000.wav"))
+    assert all(
+        recorded_at(name) is pd.NaT
+        for name in ("7019_COR_20190904.ogg", "a_20240501_053000__15.wav", "a_20241399_053000.wav")
+    )
 
 
 @pytest.mark.parametrize(("in_table", "on_disk"), [("\u00e9", "e\u0301"), ("e\u0301", "\u00e9")])

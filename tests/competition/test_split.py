@@ -9,8 +9,11 @@ import pytest
 
 import kitlib
 from kitlib import KitError
+from kitlib.competition.folds import soundscape_groups
 from kitlib.competition.split import with_folds
-from kitlib.training.dataset import build_dataset
+from kitlib.experiments.examples import build_dataset
+
+BRIEF = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2, backgrounds=2)
 
 
 def made_up(demo, seed, count):
@@ -29,7 +32,7 @@ def test_new_and_relabelled_recordings_move_no_others(demo, tmp_path, seed):
     changed = pd.concat([made_up(demo, seed, 30), old.assign(primary_label=["lowowl", *old["primary_label"][1:]])])
     after = with_folds(dataclasses.replace(demo, recordings=changed.reset_index(drop=True)), 5, path)
     assert list(after.recordings["fold"][30:]) == list(before.recordings["fold"])
-    assert (after.recordings.groupby("author")["fold"].nunique() == 1).all() and len(pd.read_csv(path)) == 478 + 12
+    assert (after.recordings.groupby("author")["fold"].nunique() == 1).all() and len(pd.read_csv(path)) == 478 + 9
     assert with_folds(demo, 3, path).recordings["fold"].equals(with_folds(demo, 3).recordings["fold"])
 
 
@@ -38,7 +41,35 @@ def test_a_new_site_joins_and_a_new_file_follows_its_site(demo, tmp_path):
     before = with_folds(dataclasses.replace(demo, soundscapes=early), 3, tmp_path / "folds.csv").soundscapes
     after = with_folds(demo, 3, tmp_path / "folds.csv").soundscapes
     assert after["fold"][before.index].equals(before["fold"]) and (after.groupby("site")["fold"].nunique() == 1).all()
-    assert set(after["fold"]) == {0, 1}
+    assert set(after["fold"]) == {0, 1, 2}
+
+
+def with_labels_at(demo, *sites):
+    soundscapes = demo.soundscapes.assign(labelled=demo.soundscapes["labelled"] & demo.soundscapes["site"].isin(sites))
+    windows = demo.windows[demo.windows["file"].isin(soundscapes["file"][soundscapes["labelled"]])]
+    return dataclasses.replace(
+        demo, soundscapes=soundscapes.assign(group=soundscape_groups(soundscapes)), windows=windows
+    )
+
+
+@pytest.mark.parametrize("first_sites", [(), ("S01",), ("S01", "S02")])
+def test_soundscapes_that_are_labelled_later_score_new_runs(demo, tmp_path, first_sites):
+    before = with_folds(with_labels_at(demo, *first_sites), 3, tmp_path / "folds.csv").soundscapes.query("labelled")
+    runs = [kitlib.train(demo, BRIEF, tmp_path / f"runs/{fold}", fold=fold) for fold in range(3)]
+    oof = kitlib.predict_oof(demo, runs, tmp_path)
+    assert (oof.kind, len(oof.files)) == ("soundscapes", 9)
+    assert ("new days at known sites" in " ".join(oof.notes)) == bool(first_sites)
+    assert with_folds(demo, 3, tmp_path / "folds.csv").soundscapes["fold"][before.index].equals(before["fold"])
+
+
+@pytest.mark.parametrize("scape_folds", [[-1] * 12, [0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0]])
+def test_a_teams_split_that_leaves_no_soundscape_to_score_says_so(demo, tmp_path, capsys, scape_folds):
+    names = [*demo.recordings["id"], *demo.soundscapes["id"]]
+    folds = [*demo.recordings["author"].str[-1].astype(int) % 3, *scape_folds]
+    pd.DataFrame({"filename": names, "fold": folds}).to_csv(tmp_path / "folds.csv", index=False)
+    run = kitlib.train(demo, BRIEF, tmp_path / "runs/a")
+    assert "folds.csv never holds out the whole of S01, S02, S03" in capsys.readouterr().out
+    assert "None of the 9 labelled soundscapes" in str(kitlib.search(kitlib.predict_oof(demo, [run], tmp_path)))
 
 
 def test_a_teams_own_split_holds_for_every_recipe(demo, tmp_path):

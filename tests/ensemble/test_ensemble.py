@@ -9,7 +9,7 @@ from simulated import simulated
 
 import kitlib
 from kitlib import KitError
-from kitlib.competition.folds import unseen_groups
+from kitlib.competition.origins import unseen_groups
 from kitlib.ensemble import compare
 from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import remove_at_random, search
@@ -22,8 +22,8 @@ from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run, find_runs
 from kitlib.inference.stored import stored_timelines
 from kitlib.inference.submit import write_submission
+from kitlib.teachers.pseudo_labels import PseudoLabels, pseudo_label, sharpen
 from kitlib.training import losses
-from kitlib.training.pseudo_labels import PseudoLabels, pseudo_label, sharpen
 
 BRIEF = kitlib.get_recipe("demo", steps=2, batch_size=4, validation_clips=4)
 

@@ -18,7 +18,8 @@ from kitlib.ensemble.tuning import calibrate, fit
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.priors import Priors
-from kitlib.training.pseudo_labels import PseudoLabels
+from kitlib.inference.run_info import complete
+from kitlib.teachers.pseudo_labels import PseudoLabels
 
 BRIEF = kitlib.get_recipe("demo", steps=2, batch_size=2, validation_clips=2, backgrounds=2)
 
@@ -63,7 +64,8 @@ def test_only_one_experiment_is_joined_and_member_names_it(demo, trained, tmp_pa
 def test_format_1_runs_are_not_joined_by_name_order(tmp_path):
     plan = {"round1-0": 0, "round2-0": 0, "round2-all": "all"}
     runs = [
-        kitlib.Run(tmp_path / name, {"family": "one", "fold": fold, "state": "finished"}) for name, fold in plan.items()
+        kitlib.Run(tmp_path / name, complete({"family": "one", "fold": fold, "state": "finished", "split": "0.1.0"}))
+        for name, fold in plan.items()
     ]
     assert names(join_folds(runs)) == [[name] for name in plan] and len(join_folds(runs[1:])) == 1
 
@@ -74,7 +76,7 @@ def test_a_blend_of_all_folds_teaches_fold_by_fold_and_a_kill_loses_no_scoring(d
     labels = PseudoLabels.load(
         kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).save(tmp_path / "labels"), demo.classes
     )
-    assert [labels.for_fold(fold).teachers for fold in (0, 1, 2, "all")] == [["t0"], ["t1"], ["tall"], ["tall"]]
+    assert [labels.for_fold(fold).teachers for fold in (0, 1, 2, "all")] == [["t0"], ["t1"], ["t0", "t1"], ["tall"]]
     assert "Fold 1 is labelled by t1. Labelled sites that can still judge a student: S03" in capsys.readouterr().out
     student = kitlib.train(
         demo, BRIEF.replace(pseudo_share=0.3), tmp_path / "runs/s", fold=1, pseudo_labels=tmp_path / "labels"
@@ -312,3 +314,21 @@ def test_ones_own_step_tells_files_of_one_name_apart():
     )
     turned = kitlib.search(oof, postprocess="def postprocess(table): return table[::-1]")
     assert turned.report["score"] == kitlib.search(oof).report["score"]
+
+
+@pytest.mark.parametrize(
+    ("folds", "kept"),
+    [
+        ([("finished", 80), ("stopped", 70)], [0]),
+        ([("finished", 3), ("finished", 80)], [1]),
+        ([("finished", 3), ("stopped", 70)], [1]),
+        ([("stopped", 70), ("stopped", 50), ("stopped", 3)], [0, 1]),
+    ],
+)
+def test_a_fold_that_is_stopped_or_was_cut_short_does_not_ship_beside_whole_ones(demo, trained, tmp_path, folds, kept):
+    runs = []
+    for fold, (state, steps) in enumerate(folds):
+        run = kitlib.Run.open(shutil.copytree(trained / "runs/first", tmp_path / str(fold)))
+        runs.append(kitlib.Run(run.folder, run.info | {"fold": fold, "state": state, "steps": steps}))
+    oof = kitlib.predict_oof(demo, runs, trained)
+    assert list(oof.members[0].runs) == list(map(str, kept)) and "is behind its other folds" in oof.notes[0]

@@ -1,12 +1,15 @@
 """Writing files: side by side, and onto a full disk."""
 
+import os
 import resource
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import safetensors.numpy
+import soundfile
 
+import kitlib
 from kitlib import KitError
 from kitlib.files.storage import atomic_file, atomic_folder, write_manifest
 
@@ -70,3 +73,14 @@ def test_what_a_killed_writer_left_goes_with_its_folder(tmp_path):
     with atomic_folder(tmp_path, "run") as scratch:
         write_manifest(scratch, "run", {})
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
+
+
+def test_another_card_with_the_same_name_size_and_time_is_scored_anew(demo, trained, tmp_path, monkeypatch):
+    card, found, status = tmp_path / "20240501_053000.WAV", [], None
+    for source in demo.soundscapes["path"][:2]:
+        soundfile.write(card, soundfile.read(source, 160_000)[0], 32_000, format="WAV")
+        status = status or card.stat()
+        monkeypatch.setattr(os, "fstat", lambda _, status=status: status)  # FAT keeps no time of change
+        scores = kitlib.predict(trained / "runs/first", card, work_dir=tmp_path)
+        found.append(scores.iloc[:, 3:].to_numpy())
+    assert abs(found[0] - found[1]).max() > 0.1

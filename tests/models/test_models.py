@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from kitlib.models.fast_step import speed_up
 from torch import nn
 
 import kitlib
@@ -11,7 +12,6 @@ from kitlib.export.to_onnx import export
 from kitlib.files.audio import read_excerpt
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.network import Network
-from kitlib.models.fast_step import speed_up
 from kitlib.models.frontend import FrontEnd
 from kitlib.models.geometry import measure_geometry
 from kitlib.models.pooling import Pooling

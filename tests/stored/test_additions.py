@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from write_additions import own_loss
 
 import kitlib
 from kitlib.competition.split import with_folds
 from kitlib.inference.own_step import from_source
 from kitlib.recipes import Recipe
-from kitlib.training.pseudo_labels import PseudoLabels
+from kitlib.teachers.pseudo_labels import PseudoLabels
 
 TEST_FILE = "test_soundscapes/BC2026_Test_0001_S02_20260201_050000.ogg"
 
@@ -29,7 +30,7 @@ def stored(tmp_path):
 
 
 def train_again(competition, run, folder=None, **options):
-    return kitlib.train(competition, Recipe.from_json(run.info["recipe"]), folder or run.folder, **options)
+    return kitlib.train(competition, Recipe(**run.info["recipe"]), folder or run.folder, **options)
 
 
 def test_each_run_predicts_what_it_did(stored):
@@ -62,6 +63,20 @@ def test_finished_runs_are_skipped_and_the_stopped_one_resumes(stored):
     resumed = train_again(competition, runs["stopped"], pseudo_labels=work / "pseudo_labels-2")
     assert (runs["stopped"].info["steps"], resumed.info["steps"], resumed.info["state"]) == (1, 4, "finished")
     assert len(kitlib.log_experiments(work, [runs["first"], runs["probe"]])) == 3
+
+
+def test_a_run_with_own_code_is_skipped_on_the_users_word(stored):
+    competition, work, _ = stored
+    run = kitlib.Run.open(work / "runs/own")
+    with pytest.raises(kitlib.KitError, match="your loss has no repeatable trial.*same_code=True"):
+        train_again(competition, run, loss=own_loss)
+    assert train_again(competition, run, loss=own_loss, same_code=True).info == run.info
+
+
+def test_labelling_again_with_the_last_teacher_adds_no_round(stored):
+    competition, work, _ = stored
+    labels = kitlib.pseudo_label(competition, kitlib.find_runs(work), ["student"], work_dir=work)
+    assert labels.save(work / "pseudo_labels") == work / "pseudo_labels-2"
 
 
 def test_the_split_holds_and_a_new_fold_joins_the_stored_one(stored):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import kitlib
+from kitlib.competition.origins import is_group
 from kitlib.ensemble.oof import predict_oof
 from kitlib.ensemble.search import search
 from kitlib.inference.blend import Blend
@@ -15,7 +16,7 @@ from kitlib.inference.bundle import pack
 from kitlib.inference.run import Run, find_runs
 from kitlib.inference.submit import write_submission
 from kitlib.recipes import Recipe
-from kitlib.training.pseudo_labels import PseudoLabels
+from kitlib.teachers.pseudo_labels import PseudoLabels
 
 
 @pytest.fixture
@@ -40,11 +41,13 @@ def test_the_bundle_and_the_blend_predict_what_they_did(stored):
 def test_the_finished_run_is_skipped_and_the_stopped_one_resumes_and_blends(stored):
     competition, work, _ = stored
     finished, stopped = (Run.open(work / "runs" / name) for name in ("finished", "stopped"))
-    assert kitlib.train(competition, Recipe.from_json(finished.info["recipe"]), finished.folder).info == finished.info
-    recipe = Recipe.from_json(stopped.info["recipe"])
+    assert kitlib.train(competition, Recipe(**finished.info["recipe"]), finished.folder).info == finished.info
+    recipe = Recipe(**stopped.info["recipe"])
     resumed = kitlib.train(competition, recipe, stopped.folder, pseudo_labels=work / "pseudo_labels")
     assert (stopped.info["steps"], resumed.info["steps"], resumed.info["state"]) == (1, 4, "finished")
-    assert resumed.info["train_seconds"] > stopped.info["train_seconds"] and resumed.seen == stopped.seen
+    assert resumed.info["train_seconds"] > stopped.info["train_seconds"] and all(
+        map(is_group, resumed.seen ^ stopped.seen)
+    )
     blend = search(predict_oof(competition, find_runs(work), work), method="removal")
     assert "finished" in [member.name for member in blend.members] and blend.report["score"] > 0.5
 
@@ -52,7 +55,9 @@ def test_the_finished_run_is_skipped_and_the_stopped_one_resumes_and_blends(stor
 def test_a_run_with_a_dropped_setting_loads_and_is_logged(stored):
     competition, work, _ = stored
     run = Run.open(work / "runs/finished")
-    assert "crops" in run.info["recipe"] and kitlib.load_model(run.folder).classes == run.spec.classes
+    assert (
+        "crops" in (run.folder / "run.json").read_text() and kitlib.load_model(run.folder).classes == run.spec.classes
+    )
     kitlib.log_experiments(work, [run])
     assert "finished" in (work / "experiments.csv").read_text()
 

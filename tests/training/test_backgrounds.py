@@ -13,8 +13,8 @@ import kitlib
 from kitlib.backgrounds import without_events
 from kitlib.competition.demo import call
 from kitlib.competition.metrics import class_auc
+from kitlib.experiments.examples import build_dataset
 from kitlib.training.clips import ClipReader
-from kitlib.training.dataset import build_dataset
 from kitlib.training.loader import Loader
 
 RATE = 32_000

@@ -15,14 +15,14 @@ from torch.utils._pytree import tree_leaves
 
 import kitlib
 from kitlib import KitError, cli
+from kitlib.experiments.examples import build_dataset
 from kitlib.inference import gpu, load
-from kitlib.training import loop, losses
+from kitlib.teachers.teacher import TeacherOutputs
+from kitlib.training import loop, losses, speed
 from kitlib.training.clips import ClipReader
-from kitlib.training.dataset import build_dataset
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
-from kitlib.training.replay import Replayed
-from kitlib.training.teacher import TeacherOutputs
+from kitlib.training.speed import Replayed
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
@@ -56,12 +56,12 @@ def step_on_another_device(demo, tmp_path, monkeypatch, recipe, loss, distilled=
     batch, model = loader.batch(0), kitlib.build_model(recipe, 8)
     if distilled:
         teacher = TeacherOutputs(5, {"a": np.ones((1, 4))}, {}, np.ones(8, bool))
-        loader.dataset = dataclasses.replace(loader.dataset, teacher=teacher)
+        loader.dataset = dataclasses.replace(loader.dataset, soft_targets=teacher)
         batch = batch._replace(embeddings=torch.ones(2, 4))
     autocast = torch.autocast
     monkeypatch.setattr(torch, "autocast", lambda _, *rest, **options: autocast("cpu", *rest, **options))
-    monkeypatch.setattr(loop.Trainer, "check_wiring", lambda _: None)
-    monkeypatch.setattr(loop, "half_precision", lambda *_: None)
+    monkeypatch.setattr(loop, "check_wiring", lambda *_: None)
+    monkeypatch.setattr(speed, "half_precision", lambda *_: None)
     trainer = loop.Trainer(model, loader, loss, None, tmp_path / "none", World(0, 1, torch.device("meta")))
     for group in trainer.optimizer.param_groups:
         group["fused"] = False  # there is no such kernel for this device
@@ -92,7 +92,7 @@ def test_a_tensor_that_is_left_behind_would_show(demo, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_fp16_skips_a_step_that_overflows_and_goes_on(demo, tmp_path, monkeypatch, device):
-    monkeypatch.setattr(loop, "half_precision", lambda *_: torch.float16)
+    monkeypatch.setattr(speed, "half_precision", lambda *_: torch.float16)
     monkeypatch.setattr("kitlib.training.distributed._device", lambda _: torch.device(device))
     calls = itertools.count()
 
@@ -108,15 +108,15 @@ def test_fp16_skips_a_step_that_overflows_and_goes_on(demo, tmp_path, monkeypatc
 @needs_gpu
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
 def test_a_replayed_step_learns_what_a_plain_one_does(demo, tmp_path, monkeypatch, precision):
-    monkeypatch.setattr(loop, "half_precision", lambda *_: precision)
+    monkeypatch.setattr(speed, "half_precision", lambda *_: precision)
     recipe = kitlib.get_recipe("demo", batch_size=4, time_mask=0.2, dropout=0.5, learning_rate=1e-3, schedule="plateau")
     loader, results = loader_of(demo, recipe), []
     for is_replayed in (True, False):
         torch.manual_seed(0)
         model, gpu = kitlib.build_model(recipe, 8), World(0, 1, torch.device("cuda", 0))
         trainer = loop.Trainer(model, loader, losses.bce, None, tmp_path / "none", gpu)
-        assert trainer.synced.shape == (4, 160_000)
-        trainer.synced = trainer.synced if is_replayed else trainer.learner
+        assert trainer.learner.shape == (4, 160_000)
+        trainer.learner = trainer.learner if is_replayed else trainer.model
         results.append(torch.stack([trainer.step(loader.batch(step % 2)) for step in range(12)]))
         assert model.frontend.band_norm.num_batches_tracked == 12
     torch.testing.assert_close(*results, rtol=0.01, atol=0)
@@ -127,18 +127,18 @@ def test_only_the_forward_pass_is_recorded_in_half_precision_and_the_norms_forge
     found = []
 
     def record(module, inputs):
-        with module.learner.predictor.register_forward_hook(lambda *given: found.append(given[-1].dtype)):
+        with module.learner.predictor.classifier.register_forward_hook(lambda *given: found.append(given[-1].dtype)):
             module(*inputs)
         found.append(torch.is_autocast_enabled("cpu"))
         return module
 
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", record)
     monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda _: None)
-    monkeypatch.setattr(loop, "half_precision", lambda *_: torch.bfloat16)
+    monkeypatch.setattr(speed, "half_precision", lambda *_: torch.bfloat16)
     recipe = kitlib.get_recipe("demo", batch_size=2, excerpt_s=1)
     model, loader = kitlib.build_model(recipe, 8), loader_of(demo, recipe)
     trainer = loop.Trainer(model, loader, losses.bce, None, tmp_path / "none", World(0, 1, torch.device("cpu")))
-    trainer.synced = trainer._recorded()
+    trainer.learner = trainer._recorded(model)
     assert found == [torch.bfloat16, False] and trainer.step(loader.batch(0)).isfinite()
     assert model.frontend.band_norm.num_batches_tracked == 1 and not torch.is_autocast_enabled("cpu")
 
@@ -180,7 +180,7 @@ def replay_beside_another(rank, demo, folder):
     before = before.weight.clone()
     for step in range(4):
         trainer.step(loader.batch(step, rank, 2))
-    assert trainer.synced.module.shape and not model.predictor.classifier.weight.equal(before)
+    assert trainer.learner.module.shape and not model.predictor.classifier.weight.equal(before)
     torch.save(dict(model.named_parameters()), folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()
 

@@ -11,13 +11,14 @@ import torch
 
 import kitlib
 from kitlib import KitError
+from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.noise import noise_clips
 from kitlib.files import audio
 from kitlib.training import augment, losses
 from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip, ClipReader
-from kitlib.training.dataset import Dataset, Pool, build_dataset
+from kitlib.training.dataset import Dataset, Noise, Pool
 from kitlib.training.loader import Loader
-from kitlib.training.noise import Noise, noise_clips
 
 RATE = 32000
 
@@ -97,13 +98,14 @@ def test_noise_mixing_and_its_variants():
     assert peaks.max() < 1 and peaks.mean() == pytest.approx(0.5, abs=0.03)
 
 
-def test_backgrounds_are_mixed_by_signal_to_noise_ratio():
+@pytest.mark.parametrize("offset", [0, 3])
+def test_backgrounds_are_mixed_by_signal_to_noise_ratio_whatever_their_dc_offset(offset):
     torch.manual_seed(0)
-    parts = torch.tensor([[1.0, 0]]).repeat(2000, 1), torch.ones(2000, 1), torch.tensor([[0, 4.0]]).repeat(2000, 1)
-    mixed, _ = augmented(*parts, snr_db=[-15, 5])
+    sound, noise = torch.tensor([1.0, 0, -1, 0]).repeat(2000, 1), torch.tensor([0, 4.0, 0, -4]).repeat(2000, 1)
+    mixed, _ = augmented(sound + offset, torch.ones(2000, 1), noise - offset, snr_db=[-15, 5])
     ratios = 20 * (mixed[:, 0] / mixed[:, 1]).log10()
     assert ratios.quantile(torch.tensor([0, 0.25, 1])).tolist() == pytest.approx([-15, -10, 5], abs=0.5)
-    torch.testing.assert_close(mixed.norm(dim=1), torch.ones(2000))
+    torch.testing.assert_close(mixed.norm(dim=1), sound.norm(dim=1))
 
 
 def test_mixup_unites_the_labels_of_what_it_adds():
@@ -213,7 +215,7 @@ def test_the_plateau_schedule_steps_down_to_a_millionth():
 
 
 def test_a_front_end_that_hears_gain_trains_at_the_recordings_level():
-    waves = torch.tensor([[0.5, -0.5], [0.01, 0.01]])
+    waves = torch.tensor([[0.5, -0.5], [0.01, -0.01]])
     torch.testing.assert_close(augmented(waves, torch.eye(2), recipe="cpu", median="off", mixup=0)[0], waves)
 
 
@@ -224,12 +226,12 @@ def test_an_echoed_batch_comes_back_later_and_its_examples_meet_other_noise(demo
     assert sums.count(sums[2]) == 3 and all(one != other for one, other in itertools.pairwise(sums))
 
     each = torch.eye(8)
-    calls, noise = torch.eye(16).chunk(2)
+    calls, noise = torch.cat([torch.eye(16), -torch.eye(16)], 1).chunk(2)
     noise[[2, 5]] = 0
     torch.manual_seed(0)
     mixed = augment.augment(augment.Batch(calls, each, torch.arange(8.0), noise, 0 * each, each), recipe)
     examples = mixed.waves[:, :8].argmax(1)
-    assert (mixed.waves[:, 8:] > 0).equal(noise[:, 8:] > 0) and set(examples[[2, 5]].tolist()) == {2, 5}
+    assert (mixed.waves[:, 8:16] > 0).equal(noise[:, 8:16] > 0) and set(examples[[2, 5]].tolist()) == {2, 5}
     assert examples.tolist() != sorted(examples.tolist()) == list(range(8))
     for labels in (mixed.targets.argmax(1), mixed.embeddings.argmax(1), mixed.weights.long()):
         assert labels.equal(examples)

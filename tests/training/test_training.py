@@ -1,7 +1,6 @@
 import atexit
 import dataclasses
 import errno
-import functools
 import itertools
 import shutil
 import signal
@@ -25,7 +24,6 @@ from kitlib.files import audio
 from kitlib.inference.run import Run, find_runs
 from kitlib.training import losses
 from kitlib.training.checkpoint import checkpoint_step
-from kitlib.training.identity import describe_code
 from kitlib.training.loop import Trainer
 
 pytestmark = pytest.mark.usefixtures("without_gpu")
@@ -293,17 +291,6 @@ def test_a_checkpoint_cannot_pass_for_outside_weights(demo, tmp_path):
 def test_a_run_sized_by_time_is_not_finished_by_having_none(demo, tmp_path):
     run = kitlib.train(demo, RECIPE.replace(steps=0), tmp_path / "run", max_minutes=0.001)
     assert (run.info["state"], run.info["steps"]) == ("stopped", 1)
-
-
-def test_edits_to_own_code_change_its_digest():
-    class Edited(TwoHeads):
-        def forward(self, image):
-            return -super().forward(image)
-
-    Edited.__name__ = "TwoHeads"
-    scaled = [functools.partial(torch.mul, other=factor) for factor in (1, 2)]
-    parts = [TwoHeads(8, 2), TwoHeads(9, 2), Edited(8, 2), losses.bce, losses.focal, *scaled]
-    assert len(set(map(describe_code, parts))) == 7 and describe_code(TwoHeads(8, 2)) == describe_code(parts[0])
 
 
 def test_a_process_that_dies_at_its_start_is_an_error_and_no_hang(tmp_path):

@@ -4,61 +4,22 @@ import dataclasses
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from torch import nn
 
 import kitlib
 from kitlib import KitError, get_recipe
+from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.identity import difference
 from kitlib.files import audio
-from kitlib.training import loop, losses
-from kitlib.training.dataset import build_dataset
-from kitlib.training.identity import describe_arguments, difference
+from kitlib.files.storage import read_document, write_document
+from kitlib.training import loop, speed
 
 BRIEF = get_recipe("demo", steps=2, batch_size=2, validation_clips=2, backgrounds=2)
-
-
-class Weighted(nn.Module):
-    def __init__(self, gamma, weights=(1.0,)):
-        super().__init__()
-        self.gamma = gamma
-        self.register_buffer("weights", torch.tensor(weights))
-
-    def forward(self, logits, targets):
-        return self.gamma * self.weights * losses.bce(logits, targets)
-
-
-def closure(gamma):
-    return lambda logits, targets: gamma * losses.bce(logits, targets)
-
-
-def test_another_argument_of_ones_own_loss_is_another_run(demo, tmp_path, monkeypatch):
-    run = kitlib.train(demo, BRIEF, tmp_path / "run", loss=Weighted(1))
-    assert kitlib.train(demo, BRIEF, run.folder, loss=Weighted(1)).info == run.info
-    with pytest.raises(KitError, match=r"different run \(arguments"):
-        kitlib.train(demo, BRIEF, run.folder, loss=Weighted(2))
-    parts = [Weighted(1), Weighted(1, [2.0]), closure(1), closure(2), lambda logits, targets: BRIEF.steps]
-    digests = list(map(describe_arguments, parts))
-    monkeypatch.setitem(globals(), "BRIEF", {"steps": 3})
-    assert len({*digests, describe_arguments(parts[-1])}) == 6
-
-
-def test_arguments_are_found_where_notebooks_keep_them():
-    source = """
-class CFG: gamma = {}
-cfg, scale, series = CFG(), {}, pd.Series([{}])
-class Loss(nn.Module):
-    def __init__(self): super().__init__(); self._alpha = {}
-    def forward(self, logits, targets): return cfg.gamma * sum(scale * row for row in logits) * series[0]
-"""
-    digests = []
-    for values in [[1, 1, 1, 1], [1, 1, 1, 1], *(1 + np.eye(4, dtype=int))]:
-        exec(source.format(*values), cell := {"pd": pd, "nn": nn, "__name__": "__main__"})
-        digests.append(describe_arguments(cell["Loss"]()))
-    assert digests[0] == digests[1] and len(set(digests)) == 5
 
 
 def test_an_hour_is_not_ten_minutes(trained):
@@ -70,8 +31,43 @@ def test_an_hour_is_not_ten_minutes(trained):
     )
     cut_short = info | {"recipe": info["recipe"] | {"steps": 9999, "finish_in_time": True}, "minutes": 1}
     assert difference(cut_short, cut_short | {"minutes": None}) == "max_minutes 1 -> inf"
-    format_1 = {key: value for key, value in timed.items() if key != "minutes"} | {"train_seconds": 560}
-    assert difference(format_1, timed | {"minutes": 60}) and not difference(format_1, timed)
+
+
+@pytest.mark.parametrize("recipe", [{"steps": 0}, {"steps": 30_000, "finish_in_time": True}])
+def test_a_stored_run_that_the_clock_cut_short_is_known_by_the_time_that_it_took(trained, tmp_path, recipe):
+    stored = read_document(trained / "runs/first/run.json")
+    stored |= {"recipe": stored["recipe"] | recipe, "train_seconds": 560, "minutes": None}
+    write_document(tmp_path / "run.json", stored)
+    info = kitlib.Run.open(tmp_path).info
+    assert difference(info, info | {"minutes": None}) == "max_minutes 10.1 -> inf"
+    assert not difference(info, info | {"minutes": 10})
+
+
+@pytest.mark.parametrize("max_minutes", [None, 600])
+def test_the_end_of_a_kaggle_session_stops_a_run_and_never_shortens_it(demo, tmp_path, monkeypatch, max_minutes):
+    recipe, now, step = BRIEF.replace(steps=12, finish_in_time=True), [1.0], loop.Trainer.step
+
+    def slow_step(trainer, batch):
+        now[0] += 10
+        return step(trainer, batch)
+
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(loop.Trainer, "step", slow_step)
+    whole = kitlib.train(demo, recipe, tmp_path / "whole", max_minutes=max_minutes)
+    with monkeypatch.context() as late:
+        late.setattr(kitlib.workspace, "minutes_left", lambda: 1)
+        stopped = kitlib.train(demo, recipe, tmp_path / "run", max_minutes=max_minutes)
+    assert (stopped.info["state"], stopped.info["steps"]) == ("stopped", 4)
+    resumed = kitlib.train(demo, recipe, stopped.folder, max_minutes=max_minutes)
+    assert (
+        (resumed.info["state"], resumed.info["steps"]) == ("finished", 12) == (whole.info["state"], whole.info["steps"])
+    )
+
+
+def test_epochs_count_the_recordings_of_the_fold_and_folds_stay_one_member(demo, tmp_path):
+    recipe = get_recipe("demo", epochs=0.5, batch_size=8, validation_clips=2, backgrounds=2)
+    runs = [kitlib.train(demo, recipe, tmp_path / f"runs/{fold}", fold=fold) for fold in (0, "all")]
+    assert [run.info["steps"] for run in runs] == [4, 5] and runs[0].info["family"] == runs[1].info["family"]
 
 
 def test_a_second_training_under_one_name_is_refused_and_deletes_nothing(demo, tmp_path):
@@ -117,6 +113,7 @@ def test_a_copy_of_a_runs_weights_knows_what_it_saw(demo, trained, tmp_path, cap
         ("cpu", {"noise_mix": 0, "site_noise": 0.5}),
         ("cpu", {"noise_rescale": True}),
         ("probe", {"bands": 64}),
+        ("cpu", {"epochs": 3, "steps": 50}),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(name, overrides):
@@ -132,6 +129,7 @@ def test_settings_that_need_data_or_the_kits_predictor_are_refused_without(demo,
         ("dropout_samples", {"dropout_samples": 2}, {"predictor": nn.Identity}),
         ("stages", {"predictor": "resnet18", "stages": 2}, {"predictor": nn.Identity}),
         ("pseudo_labels", {}, {"pseudo_labels": tmp_path}),
+        ("noise_dir", {"noise_mix": 0}, {"noise_dir": tmp_path / "none"}),
     ]:
         with pytest.raises(KitError, match=f"{name} does nothing"):
             kitlib.train(demo, BRIEF.replace(**overrides), tmp_path / "run", **inputs)
@@ -180,7 +178,7 @@ def test_the_callback_gets_every_validation(demo, tmp_path):
 
 def test_one_overflow_under_fp16_costs_a_step_and_not_the_run(demo, tmp_path, monkeypatch):
     calls = iter(range(100))
-    monkeypatch.setattr(loop, "half_precision", lambda *_: torch.float16)
+    monkeypatch.setattr(speed, "half_precision", lambda *_: torch.float16)
     run = kitlib.train(
         demo, BRIEF.replace(steps=6, clip_gradients=1, average_weights=0.5), tmp_path / "run",
         augmentation=lambda waves, targets: (waves * (torch.inf if next(calls) == 4 else 1), targets),

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from kitlib.base.errors import KitError, listing
 from kitlib.base.settings import Count, checked
 from kitlib.competition.reader import Competition
+from kitlib.experiments.sweep import plan_sweep, recipe_of, sweep
+from kitlib.experiments.train import train
 from kitlib.files import mounts
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
 from kitlib.recipes import Recipe, apply_variation
-from kitlib.training.pseudo_labels import pseudo_label
-from kitlib.training.sweep import plan_sweep, recipe_of, sweep
-from kitlib.training.train import train
+from kitlib.teachers.pseudo_labels import pseudo_label
 from kitlib.workspace import run_folder
 
 _PSEUDO_SHARE = 0.25
@@ -69,7 +69,7 @@ def noisy_student(
     for member, this in plan.items():
         labels = pseudo_label(competition, runs, teachers, work_dir=work, **(labelling or {}) | this.labelling)
         variation = this.variation | {"member": member, "pseudo_labels": str(labels.save(work / f"{member}-labels"))}
-        folds = [*(labels.by_fold or [0]), *(["all"] if refit else [])]
+        folds = [*(labels.folds or [0]), *(["all"] if refit else [])]
         variations = {f"{member}-{fold}": variation | {"fold": fold} for fold in folds}
         if (start := variation.get("weights")) in plan:
             for changes in variations.values():

@@ -1,8 +1,8 @@
 """Pseudo-labels: what teachers find in the unlabelled soundscapes, as soft targets for a student."""
 
 import dataclasses
-import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,16 +11,19 @@ import pandas as pd
 
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Count, Positive, checked
-from kitlib.competition.folds import Fold, seeded_sample, unseen_groups
+from kitlib.competition.folds import Fold, seeded_sample
+from kitlib.competition.origins import is_group, unseen_groups
 from kitlib.competition.reader import Competition
+from kitlib.files import mounts
 from kitlib.files.storage import StrPath, atomic_folder, fingerprint, lock, read_document, write_manifest
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
 from kitlib.inference.stored import stored_timelines
 from kitlib.inference.timeline import window_places
-from kitlib.training.teacher import Teachers, teachers_by_fold
+from kitlib.teachers.teacher import OTHER_FOLDS, Teachers, for_fold, teachers_by_fold
 
 _POWERS = (0.6, 1.5)  # what `power` may come to by default
+_ROUNDING = 0.01  # by which the same targets may differ between machines
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,37 +41,73 @@ class PseudoLabels:
     by_fold: dict[int, "PseudoLabels"] = field(default_factory=dict)  # from the teachers of that fold alone
 
     def for_fold(self, fold: Fold) -> "PseudoLabels":
-        return self if isinstance(fold, str) else self.by_fold.get(fold, self)
+        return for_fold({"all": self, **self.by_fold}, fold)  # type: ignore[dict-item]
+
+    @property
+    def folds(self) -> list[int]:
+        """Those that have teachers of their labels."""
+        return [fold for fold in self.by_fold if fold != OTHER_FOLDS]
+
+    def map(self, change: Callable[[np.ndarray], np.ndarray]) -> "PseudoLabels":
+        """These labels after your own function of (windows, classes) targets. A row of NaN drops its window."""
+        trial = np.random.default_rng(0).random((200, len(self.classes))) ** np.arange(1, 201)[:, None]
+        effect = np.nan_to_num(change(trial), nan=-1).round(3).tolist()
+        return dataclasses.replace(
+            self._marked(effect),
+            targets=np.asarray(change(self.targets.astype(np.float32)), np.float16),
+            source=fingerprint([self.source, effect]),
+            by_fold={fold: labels.map(change) for fold, labels in self.by_fold.items()},
+        )
 
     def save(self, folder: StrPath) -> Path:
-        """Store them in `folder`, or as the next round in `folder-2`, `folder-3`, ... if that holds others.
+        """Store them as the latest round: in `folder`, or else in `folder-2`, `folder-3`, ... Returns where.
 
-        If the latest round is these labels, it is returned.
+        If the latest round, here or in an input of a Kaggle session, is these labels, they keep its number.
         """
         first = Path(folder).expanduser()
-        names = itertools.chain([first], (first.with_name(f"{first.name}-{number}") for number in itertools.count(2)))
         with lock(first):
-            latest = None
-            while ((free := next(names)) / "pseudo.json").exists():
-                latest = free
-            if latest and self._manifest().items() <= read_document(latest / "pseudo.json").items():
-                return latest
-            self._write(free)
-        return free
+            rounds = stored_rounds(first)
+            number = max(rounds, default=0)
+            if not rounds or not self._is_stored_in(rounds[number]):
+                number += 1
+            target = first if number == 1 else first.with_name(f"{first.name}-{number}")
+            if not (target / "pseudo.json").exists():
+                # The same teachers may have heard other audio, and a student must tell the two rounds apart.
+                (self if number == 1 else self._marked(number))._write(target)
+        return target
+
+    def _marked(self, mark: object) -> "PseudoLabels":
+        by_fold = {fold: labels._marked(mark) for fold, labels in self.by_fold.items()}
+        return dataclasses.replace(self, origin=fingerprint([self.origin, mark]), by_fold=by_fold)
+
+    def _is_stored_in(self, folder: Path) -> bool:
+        if read_document(folder / "pseudo.json")["classes"] != self.classes:
+            return False
+        stored = PseudoLabels.load(folder, self.classes)
+        if stored.source != self.source or stored.windows.to_numpy().tolist() != self.windows.to_numpy().tolist():
+            return False
+        return self._is_like(stored) and all(
+            self.by_fold[fold]._is_like(stored.for_fold(fold)) for fold in self.by_fold
+        )
+
+    def _is_like(self, other: "PseudoLabels") -> bool:
+        saw_the_same = all(map(is_group, self.seen ^ other.seen))
+        are_close = np.allclose(self.targets, other.targets, 0, _ROUNDING, equal_nan=True)
+        return self.teachers == other.teachers and saw_the_same and are_close
 
     def _manifest(self) -> dict:
-        folds = {str(fold): own._story() for fold, own in self.by_fold.items()}
-        return self._story() | {"classes": self.classes, "source": self.source, "folds": folds}
+        folds = {str(fold): labels._metadata() for fold, labels in self.by_fold.items()}
+        return self._metadata() | {"classes": self.classes, "source": self.source, "folds": folds}
 
     def _write(self, folder: Path) -> None:
-        parts = {"": self} | {f"-{fold}": own for fold, own in self.by_fold.items()}
+        parts = {"": self} | {f"-{fold}": labels for fold, labels in self.by_fold.items()}
         with atomic_folder(folder, "pseudo") as scratch:
-            arrays: dict = {f"targets{suffix}": own.targets.astype(np.float16) for suffix, own in parts.items()}
+            arrays: dict = {f"targets{suffix}": labels.targets.astype(np.float16) for suffix, labels in parts.items()}
             files, times = self.windows["file"].to_numpy(str), self.windows[["start", "end"]].to_numpy(float)
             np.savez(scratch / "labels.npz", files=files, times=times, **arrays)
             write_manifest(scratch, "pseudo", self._manifest())
 
-    def _story(self) -> dict:
+    def _metadata(self) -> dict:
         return {"taught": self.taught, "teachers": self.teachers, "seen": sorted(self.seen), "origin": self.origin}
 
     @classmethod
@@ -83,17 +122,27 @@ class PseudoLabels:
             starts, ends = arrays["times"].T
             windows = pd.DataFrame({"file": arrays["files"].astype(object), "start": starts, "end": ends})
 
-            def part(story: dict, suffix: str) -> PseudoLabels:
-                names = (stored["classes"], story["taught"], story["teachers"], frozenset(story["seen"]))
-                return cls(windows, arrays[f"targets{suffix}"], *names, source, story.get("origin", ""))
+            def part(metadata: dict, suffix: str) -> PseudoLabels:
+                names = (stored["classes"], metadata["taught"], metadata["teachers"], frozenset(metadata["seen"]))
+                return cls(windows, arrays[f"targets{suffix}"], *names, source, metadata.get("origin", ""))
 
-            by_fold = {int(fold): part(story, f"-{fold}") for fold, story in stored.get("folds", {}).items()}
+            by_fold = {int(fold): part(metadata, f"-{fold}") for fold, metadata in stored.get("folds", {}).items()}
             return dataclasses.replace(part(stored, ""), by_fold=by_fold)
 
     def mass(self, competition: Competition) -> pd.DataFrame:
         """The sum of the targets, by class (rows) and site (columns)."""
         sites = self.windows["file"].map(competition.soundscapes.set_index("file")["site"]).replace("", "unknown")
         return pd.DataFrame(self.targets.astype(float), columns=self.classes).groupby(sites.rename("site")).sum().T
+
+
+def stored_rounds(first: Path) -> dict[int, Path]:
+    """By number, the rounds that go by the name of `first`: beside it, or else in an input of a Kaggle session."""
+    rounds = {}
+    for place in [*mounts.attached(), first.parent]:
+        for manifest in place.glob("*/pseudo.json"):
+            if named := re.fullmatch(re.escape(first.name) + r"(?:-(\d+))?", manifest.parent.name):
+                rounds[int(named[1] or 1)] = manifest.parent
+    return rounds
 
 
 def sharpen(probabilities: np.ndarray, power: float | None, cap: float) -> np.ndarray:
@@ -121,10 +170,11 @@ def pseudo_label(
     `most_files` limits the work to a seeded sample. With a `work_dir`, no file is scored twice, even after a kill.
     """
     by_fold = teachers_by_fold(competition, runs, teachers)
-    for fold, own in by_fold.items():
-        sites = ", ".join(unseen_groups(competition.soundscapes, own.seen)) or "none"
+    for fold, group in by_fold.items():
+        title = "Any other fold" if fold == OTHER_FOLDS else f"Fold {fold}"
+        sites = ", ".join(unseen_groups(competition.soundscapes, group.seen)) or "none"
         print(
-            f"Fold {fold} is labelled by {', '.join(run.name for run in own.runs)}. "
+            f"{title} is labelled by {', '.join(run.name for run in group.runs)}. "
             f"Labelled sites that can still judge a student: {sites}"
         )
     return label_soundscapes(competition, by_fold, work_dir, power, cap, most_files)
@@ -143,21 +193,21 @@ def label_soundscapes(
     if most_files is not None:
         unlabelled = seeded_sample(unlabelled, checked("most_files", most_files, Count)).sort_index()
     files = dict(zip(unlabelled["path"], unlabelled["file"]))
-    runs = list(dict.fromkeys(run for own in by_fold.values() for run in own.runs))
+    runs = list(dict.fromkeys(run for group in by_fold.values() for run in group.runs))
     durations, values = dict[str, float](), {fold: list[np.ndarray]() for fold in by_fold}
     for path, timelines in stored_timelines(dict.fromkeys(files, runs), work_dir, window_s):
         durations[files[path]] = timelines[runs[0]].duration_s
-        for fold, own in by_fold.items():
-            values[fold].append(own.probabilities(path, timelines).astype(np.float32))
+        for fold, group in by_fold.items():
+            values[fold].append(group.probabilities(path, timelines).astype(np.float32))
     if not durations:
         raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")
     windows, settings = window_places(durations.items(), window_s), [power, cap, most_files]
-    source, labels = fingerprint([by_fold["all"].experiment, settings]), {}
-    for fold, own in by_fold.items():
+    source, labels = fingerprint([by_fold["all"].family, settings]), {}
+    for fold, group in by_fold.items():
         targets = sharpen(np.concatenate(values.pop(fold)), power, cap).astype(np.float16)
         origin = fingerprint(
-            [own.experiment, [run.digest for run in own.runs], own.blend.calibration, settings, list(durations)]
+            [group.family, [run.digest for run in group.runs], group.blend.calibration, settings, list(durations)]
         )
-        names = (competition.classes, own.known_classes, [run.name for run in own.runs], own.seen)
+        names = (competition.classes, group.known_classes, [run.name for run in group.runs], group.seen)
         labels[fold] = PseudoLabels(windows, targets, *names, source, origin)
-    return dataclasses.replace(labels.pop("all"), by_fold={int(fold): own for fold, own in labels.items()})
+    return dataclasses.replace(labels.pop("all"), by_fold={int(fold): part for fold, part in labels.items()})

@@ -12,7 +12,7 @@ from kitlib.files.storage import StrPath, lock
 from kitlib.files.tables import as_text, read_table, update_table
 from kitlib.inference.bundle import Bundle
 from kitlib.inference.run import Run
-from kitlib.recipes import RECIPES, Recipe
+from kitlib.recipes import RECIPES
 
 _COLUMNS = [
     *("name", "leaderboard", "note", "local_score", "scored_on", "focal_auc", "member", "fold", "seed", "state"),
@@ -53,7 +53,7 @@ def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:
     return {name: info.get(name) for name in ("member", "fold", "seed", "state", "steps", "parent")} | {
         "name": run.name,
         "id": f"{run.name}@{info['identity'][:8]}",  # a name that is used again gets a row of its own
-        "teacher": ", ".join(info.get("teachers", [])),
+        "teacher": ", ".join(info["teachers"]),
         "changes": _changes(info["recipe"]) if info["recipe"] else "outside model",
         "focal_auc": info["history"][-1]["validation_auc"] if info["history"] else None,
         "local_score": scored.get("AUC"),
@@ -63,9 +63,8 @@ def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:
 
 def _changes(settings: dict[str, Any]) -> str:
     """The nearest named recipe, and what differs from it."""
-    own = Recipe().to_json() | settings
     ways = (
-        [name, *(f"{key}={own[key]}" for key, value in recipe.to_json().items() if value != own[key])]
+        [name, *(f"{key}={settings[key]}" for key, value in recipe.to_json().items() if value != settings[key])]
         for name, recipe in RECIPES.items()
     )
     return ", ".join(sorted(ways, key=len)[0])

@@ -27,7 +27,7 @@ def sweep(notebook: StrPath, variations: Mapping[str, dict[str, Any]], work_dir:
     jobs = plan_sweep(notebook, variations, shared)
     executed = work_dir / "sweep"
     executed.mkdir(parents=True, exist_ok=True)
-    rows = {}
+    rows: dict[str, Any] = {}
     for name, parameters in jobs.items():
         print(f"Training {name} with {notebook}", flush=True)
         parameters |= {"name": name, "work_dir": str(work_dir)}

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +17,8 @@ from kitlib.base.parallel import usable_cores
 from kitlib.competition.demo import make_demo
 from kitlib.competition.folds import seeded_sample
 from kitlib.competition.reader import Competition, read_competition
+from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.train import train
 from kitlib.files import audio
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.gpu import fastest_networks
@@ -26,12 +27,11 @@ from kitlib.models.build import build_model
 from kitlib.recipes import Recipe, get_recipe
 from kitlib.training.clips import ClipReader
 from kitlib.training.clock import Clock
-from kitlib.training.dataset import Dataset, build_dataset
+from kitlib.training.dataset import Dataset
 from kitlib.training.distributed import World, default_processes, run_distributed
 from kitlib.training.loader import Loader
 from kitlib.training.loop import Trainer
 from kitlib.training.losses import LOSSES
-from kitlib.training.train import train
 
 _RECORDINGS, _BACKGROUNDS = 64, 16  # so few that what a run does only once is soon done
 _CPU_BATCH_S = 80  # of audio. A GPU's batch would take a CPU a minute, and most of its memory
@@ -66,7 +66,7 @@ def _try_device(competition: Competition, recipe: Recipe, seconds: float, folder
     most = math.inf if torch.cuda.is_available() else max(2, _CPU_BATCH_S // recipe.excerpt_s)
     small = dataclasses.replace(
         recipe, batch_size=int(min(recipe.batch_size, most)), backgrounds=min(recipe.backgrounds, _BACKGROUNDS),
-        pretrained=False, steps=2, finish_in_time=False, validation_clips=2, n_folds=2,
+        pretrained=False, steps=2, epochs=0, finish_in_time=False, validation_clips=2, n_folds=2,
         pseudo_share=0, presence_guided=False, site_noise=0, classes=(), taxa=(),
         place=(), radius_km=0, distance_power=0,
     )  # fmt: skip
@@ -93,9 +93,9 @@ def _pace(dataset: Dataset, recipe: Recipe, seconds: float, checkpoint: Path, wo
     for clip in dataset.pools[0].clips * recipe.salient:
         loader.reader.salience(clip.path)
     trainer = Trainer(build_model(recipe, len(dataset.classes)), loader, LOSSES[recipe.loss], None, checkpoint, world)
-    state, clock = trainer.state, Clock(time.monotonic(), math.inf, 0)
+    state, clock = trainer.state, Clock()
     with contextlib.closing(trainer.batches()) as batches:
-        for _ in range(5 if trainer.on_gpu else 1):
+        for _ in range(5 if world.device.type == "cuda" else 1):
             trainer.timed_steps(batches, clock)
         first_step, state.seconds, state.waited = state.step, 0.0, 0.0
         while world.broadcast(state.seconds < seconds):

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from kitlib.base.errors import KitError
 from kitlib.inference.network import NetworkSpec
 from kitlib.recipes import Recipe
+from kitlib.teachers.teacher import TeacherOutputs
 from kitlib.training.checkpoint import TrainingState
 from kitlib.training.clips import Clip
 from kitlib.training.dataset import Dataset, Pool
 from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown, softmax
-from kitlib.training.teacher import TeacherOutputs
 
 _BAG = 4  # windows of a recording that share its label, pooled by log-mean-exp
 _VALIDATIONS = 6

@@ -1,10 +1,12 @@
 """Teachers: the runs that a student of some fold may learn from, and what they make of its recordings."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import expit, logit
@@ -12,7 +14,7 @@ from scipy.special import expit, logit
 from kitlib.base.errors import KitError
 from kitlib.competition.folds import Fold
 from kitlib.competition.reader import Competition
-from kitlib.ensemble.members import named_groups, shipped
+from kitlib.ensemble.members import far_enough, named_groups, shipped
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.embeddings import window_embeddings
@@ -20,6 +22,9 @@ from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.inference.run import Run, runs_by_digest
 from kitlib.inference.stored import stored_timelines
 from kitlib.inference.timeline import Timeline
+
+OTHER_FOLDS = -1  # among teachers by fold: for a student whose fold none of them has
+Taught = TypeVar("Taught")
 
 
 class Teachers(NamedTuple):
@@ -42,24 +47,24 @@ class Teachers(NamedTuple):
         return [name for name in self.blend.classes if name in known]
 
     @property
-    def experiment(self) -> list:
+    def family(self) -> list:
         """What they have in common with the same teachers of another fold."""
         weights = self.blend.stages[-1].weights
         members = {
-            (run.info["family"], weight / max(weights)) for weight, own in zip(weights, self.members) for run in own
+            (run.info["family"], weight / max(weights)) for weight, runs in zip(weights, self.members) for run in runs
         }
         return [sorted(members), self.blend.to_json()["rule"]]
 
     def probabilities(self, path: str, timelines: dict[Run, Timeline]) -> np.ndarray:
         """(windows, classes); 0 for a class that none of them knows. A stand-in does not count."""
 
-        def known(run: Run) -> Timeline:
-            names = set(run.spec.known_classes)
-            return dataclasses.replace(
-                timelines[run], classes=[name * (name in names) for name in timelines[run].classes]
-            )
+        def without_stand_ins(run: Run) -> Timeline:
+            known = set(run.spec.known_classes)
+            names = [name if name in known else "" for name in timelines[run].classes]
+            return dataclasses.replace(timelines[run], classes=names)
 
-        return self.blend.probabilities(self.blend.scores([list(map(known, own)) for own in self.members], path))
+        by_member = [list(map(without_stand_ins, runs)) for runs in self.members]
+        return self.blend.probabilities(self.blend.scores(by_member, path))
 
 
 def teachers_by_fold(
@@ -67,31 +72,60 @@ def teachers_by_fold(
 ) -> dict[Fold, Teachers]:
     """For "all", the named runs or members, or what the blend ships. For each of their folds, only its runs.
 
+    A search has seen the held-out labels. So nothing that it chose or tuned teaches a student that holds out a fold:
+    such a student gets the plain mean of the search's `candidates`, or the weights that were given by hand.
     An outside model belongs to every fold.
     """
-    blend = (chosen if isinstance(chosen, Blend) else _equal_blend(competition, runs, chosen)).for_people()
-    everyone = Teachers(blend, [runs_by_digest(member.runs, runs) for member in blend.members])
+    blend = chosen if isinstance(chosen, Blend) else _equal_blend(competition, runs, chosen)
+    everyone = Teachers(blend.for_people(), [runs_by_digest(member.runs, runs) for member in blend.members])
     if blend.classes != competition.classes or not everyone.known_classes:
         raise KitError(f"The teachers were made for other classes than those of {competition.folder}.")
-    candidates = [
-        [run for run in runs if run in own or member.scored_by.get(run.name) == run.digest]
-        for member, own in zip(blend.members, everyone.members)
-    ]
+    members = blend.candidates or blend.members
+    weights = [1.0] * len(members) if blend.candidates else blend.stages[-1].weights
+    member_runs = [_folds_of(member, runs) for member in members]
+
+    def untuned(is_wanted: Callable[[Run], bool]) -> Teachers:
+        wanted = [list(filter(is_wanted, folds)) for folds in member_runs]
+        stage = Stage(list(itertools.compress(weights, wanted)))
+        plain = Blend.of(competition, list(itertools.compress(members, wanted)), PostProcessing(), stage)
+        return Teachers(plain.for_people(), list(filter(None, wanted)))
+
     found: dict[Fold, Teachers] = {"all": everyone}
-    for fold in sorted({run.info["fold"] for own in candidates for run in own} - {"all", None}):
-        own = [[run for run in member if run.info["fold"] in (fold, None)] for member in candidates]
-        members, weights = zip(*(pair for pair, some in zip(zip(blend.members, blend.stages[-1].weights), own) if some))
-        stages = [Stage(list(weights[: count + 1])) for count in range(len(weights))]
-        found[fold] = Teachers(
-            dataclasses.replace(blend, members=list(members), stages=stages), list(filter(None, own))
-        )
+    held_out = {run.info["fold"] for folds in member_runs for run in folds}
+    for fold in sorted(fold for fold in held_out if isinstance(fold, int)):
+        found[fold] = untuned(lambda run: run.info["fold"] in (fold, None))  # noqa: B023
+    if isinstance(chosen, Blend):
+        found[OTHER_FOLDS] = untuned(lambda run: True)
     return found
+
+
+def for_fold(by_fold: Mapping[Fold, Taught], fold: Fold) -> Taught:
+    """What teaches a student of this fold."""
+    if fold in by_fold:
+        return by_fold[fold]
+    return by_fold.get(OTHER_FOLDS, by_fold["all"])
+
+
+def _folds_of(member: Member, runs: Sequence[Run]) -> list[Run]:
+    """The runs that scored a member, or else those that it ships, as far as they are still there."""
+    for digests in (member.scored_by, member.runs):
+        found = []
+        for name, digest in digests.items():
+            with contextlib.suppress(KitError):
+                found += runs_by_digest({name: digest}, runs)
+        if found:
+            return found
+    return []
 
 
 def _equal_blend(competition: Competition, runs: Sequence[Run], names: Sequence[str]) -> Blend:
     members = [
-        Member(name, {run.name: run.digest for run in shipped(own)}, scored_by={run.name: run.digest for run in own})
-        for name, own in named_groups(runs, [names] if isinstance(names, str) else names).items()
+        Member(
+            name,
+            {run.name: run.digest for run in shipped(far_enough(folds, []))},
+            scored_by={run.name: run.digest for run in folds},
+        )
+        for name, folds in named_groups(runs, [names] if isinstance(names, str) else names).items()
     ]
     return Blend.of(competition, members, PostProcessing())
 
@@ -106,7 +140,7 @@ class TeacherOutputs:
     known: np.ndarray  # (classes,), a mask
 
     @classmethod
-    def consult(
+    def compute(
         cls, teachers: Teachers, paths: Iterable[str], classes: list[str], work_dir: StrPath | None
     ) -> "TeacherOutputs":
         """The embeddings are those of the first run that has any; zeros, which teach nothing, if none has."""
@@ -124,12 +158,16 @@ class TeacherOutputs:
             raise KitError("The teacher could read none of the recordings.")
         return teacher
 
+    @property
+    def dimensions(self) -> int:
+        return len(self.mean_direction)
+
     @cached_property
     def mean_direction(self) -> np.ndarray:
         """What all embeddings share says nothing of a recording, and would be most of what a student learns."""
         return np.mean([_unit(own).mean(axis=0) for own in self.embeddings.values()], axis=0)
 
-    def about(self, path: str, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
+    def targets_for(self, path: str, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
         """The embedding, of length 1, and the soft labels of an excerpt: its windows' by how much it has of each."""
         if path not in self.embeddings:
             return 0 * self.mean_direction, np.zeros(1)

@@ -1,0 +1,166 @@
+"""What a run is given beside its data: weights to start from and teachers. Inputs that would do nothing are refused."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kitlib.base.errors import KitError, listing
+from kitlib.competition.folds import Fold
+from kitlib.competition.origins import Marks, Origins
+from kitlib.competition.reader import Competition
+from kitlib.experiments.folder import CHECKPOINT
+from kitlib.files.storage import StrPath, file_digest
+from kitlib.inference.blend import Blend
+from kitlib.inference.run import Run, find_runs
+from kitlib.recipes import RECIPES, Recipe
+from kitlib.teachers.pseudo_labels import PseudoLabels, label_soundscapes
+from kitlib.teachers.teacher import Teachers, for_fold, teachers_by_fold
+from kitlib.training.checkpoint import seen_by_weights
+
+_PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples")
+_NETWORK_SETTINGS = (
+    *("n_fft", "hop", "bands", "fmin", "fmax", "compression", "compression_a", "learn_compression", "median"),
+    *("steady_head", "predictor", *_PREDICTOR_SETTINGS, "pooling", "sharpness", "learn_sharpness", "margins"),
+    *("pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
+)
+_DISTILLED_SHARE = 0.2  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """An earlier run's folder, a checkpoint file, or nothing."""
+
+    path: Path | None = None
+    seen: Marks = frozenset()
+    family: str | None = None
+    info: dict[str, Any] = field(default_factory=dict)  # for run.json
+
+    @classmethod
+    def at(cls, weights: StrPath | None, declared: str | Iterable[str], competition: Competition) -> "StartingPoint":
+        """A run is always taken whole, so that what it has seen is inherited."""
+        if not weights:
+            return cls()
+        path = Path(weights).expanduser()
+        if not path.exists():
+            raise KitError(f"The weights {path} do not exist.")
+        in_a_run = (path.parent / "run.json").exists()
+        if in_a_run and path.name == CHECKPOINT:
+            raise KitError(
+                f"{path} only resumes its own run. Let that run export itself, and give `weights` its folder."
+            )
+        if in_a_run and path.name == "model.safetensors":
+            path = path.parent
+        ancestor = Run.open(path) if path.is_dir() else None
+        digest = file_digest(path / "model.safetensors" if ancestor else path)
+        origins = Origins(competition)
+        seen = origins.with_doubt(ancestor.seen if ancestor else seen_by_weights(path), path) | origins.declared(
+            declared
+        )
+        return cls(
+            path, seen, ancestor.info["family"] if ancestor else digest, {"weights": digest, "parent": path.name}
+        )
+
+
+@dataclass(frozen=True)
+class Teaching:
+    """A student's teachers or stored pseudo-labels, or neither, and its recipe with the share that they get."""
+
+    recipe: Recipe
+    teachers: Teachers | None = None
+    pseudo: PseudoLabels | None = None
+    seen: Marks = frozenset()
+    family: object = None
+    info: dict[str, Any] = field(default_factory=dict)  # for run.json
+    seconds: float = 0.0  # that the teachers took, which do not count towards `max_minutes`
+
+    @classmethod
+    def gather(
+        cls,
+        competition: Competition,
+        recipe: Recipe,
+        fold: Fold,
+        teacher: StrPath | Blend | None,
+        pseudo_labels: StrPath | None,
+        work: Path | None,
+        run_dirs: Sequence[StrPath],
+    ) -> "Teaching":
+        if pseudo_labels:
+            stored = PseudoLabels.load(pseudo_labels, competition.classes).for_fold(fold)
+            info = {"teachers": stored.teachers, "pseudo_labels": Path(pseudo_labels).name}
+            return cls(recipe, pseudo=stored, family=stored.source, info=info)
+        began = time.monotonic()
+        teachers = _find_teachers(competition, teacher, fold, [*run_dirs, work]) if teacher else None
+        pseudo = None
+        if teachers and recipe.predictor != "probe" and not competition.soundscapes["labelled"].all():
+            share = recipe.pseudo_share or min(_DISTILLED_SHARE, 1 - recipe.soundscape_share)
+            recipe = recipe.replace(pseudo_share=share)
+            pseudo = label_soundscapes(competition, {"all": teachers}, work, power=1)
+        elif recipe.pseudo_share:
+            raise KitError(
+                "The recipe has a pseudo_share, but no pseudo-labels were given. Make them with 04_pseudo_label."
+            )
+        if not teachers:
+            return cls(recipe)
+        origins = Origins(competition)
+        seen = frozenset().union(*(origins.with_doubt(run.seen, run.folder) for run in teachers.runs))
+        info = {
+            "teachers": [run.name for run in teachers.runs],
+            "teacher_digests": [run.digest for run in teachers.runs],
+        }
+        return cls(recipe, teachers, pseudo, seen, teachers.family, info, time.monotonic() - began)
+
+
+def _find_teachers(
+    competition: Competition, teacher: StrPath | Blend, fold: Fold, places: list[StrPath | None]
+) -> Teachers:
+    """`teacher` is a run's folder, a blend or its file, or the name of a run or a member in `places`."""
+    if not isinstance(teacher, Blend) and Path(teacher, "run.json").exists():
+        run = Run.open(teacher)
+        return for_fold(teachers_by_fold(competition, [run], [run.name]), fold)
+    if str(teacher).endswith(".json") and not isinstance(teacher, Blend):
+        teacher = Blend.load(teacher)
+    runs = find_runs(list(filter(None, places)))
+    return for_fold(
+        teachers_by_fold(competition, runs, teacher if isinstance(teacher, Blend) else [str(teacher)]), fold
+    )
+
+
+def refuse_idle_inputs(recipe: Recipe, given: set[str]) -> None:
+    """`given` names the inputs and the own parts that a run has."""
+    is_probe = recipe.predictor == "probe"
+    if is_probe and "teacher" not in given:
+        raise KitError("A probe needs a teacher: the run whose embeddings it reads.")
+    needs = [
+        (
+            "a network, and this is a probe",
+            not is_probe,
+            {"weights", "model", "predictor", "augmentation", "noise_dir"},
+        ),
+        ("`weights`", "weights" in given, {"weights_seen"}),
+        ("a noise_mix above 0", recipe.noise_mix, {"noise_dir"}),
+        ("a pseudo_share, and no teacher", recipe.pseudo_share and "teacher" not in given, {"pseudo_labels"}),
+        ("presence_guided", recipe.presence_guided, {"strong_labels"}),
+    ]
+    for what, holds, names in needs:
+        if not holds and (idle := given & names):
+            raise KitError(f"{listing(sorted(idle))} does nothing in this run: it needs {what}.")
+    if "predictor" in given and (changed := _changed(recipe, _PREDICTOR_SETTINGS)):
+        raise KitError(f"{listing(changed)} does nothing in this run: it needs one of the kit's predictors.")
+    if "model" in given:
+        changed = _changed(recipe, _NETWORK_SETTINGS)
+        if recipe.context_s not in (recipe.excerpt_s, RECIPES["cnn14"].context_s):
+            changed.append("context_s")
+        if changed:
+            raise KitError(
+                f"{listing(changed)} does nothing in this run: your model brings its own front end and layers."
+            )
+
+
+def _changed(recipe: Recipe, settings: Sequence[str]) -> list[str]:
+    """Those of `settings` that differ from the nearest named recipe, whose own values just give way."""
+    differences = (
+        [name for name in settings if getattr(recipe, name) != getattr(named, name)] for named in RECIPES.values()
+    )
+    return min(differences, key=len)

@@ -1,0 +1,172 @@
+"""Training a run: what it learns from, and what makes it this run."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kitlib import workspace
+from kitlib.base.errors import KitError
+from kitlib.base.settings import Positive, Whole, checked
+from kitlib.competition.corrections import with_corrections
+from kitlib.competition.extras import with_extras
+from kitlib.competition.folds import Fold
+from kitlib.competition.reader import Competition
+from kitlib.competition.split import with_folds, with_format_1_folds
+from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.folder import RunFolder, copies_of
+from kitlib.experiments.identity import data_digest, family_digest
+from kitlib.experiments.inputs import StartingPoint, Teaching, refuse_idle_inputs
+from kitlib.experiments.job import Job, run_job
+from kitlib.experiments.own_parts import describe_parts
+from kitlib.files.audio import audio_in
+from kitlib.files.storage import StrPath, as_paths, file_digest, fingerprint, plain_name, refuse_inside
+from kitlib.inference.blend import Blend
+from kitlib.inference.run import Run, work_of
+from kitlib.inference.run_info import complete
+from kitlib.models.build import MakeModel, MakePredictor
+from kitlib.recipes import Recipe, get_recipe
+from kitlib.training.dataset import Dataset
+from kitlib.training.distributed import default_processes, run_distributed
+from kitlib.training.loop import Augmentation, Callback
+from kitlib.training.losses import Loss
+
+DEFAULT_MINUTES = 10  # for a recipe that is sized by time
+
+
+def train(
+    competition: Competition,
+    recipe: str | Recipe,
+    folder: StrPath,
+    *,
+    fold: Fold = 0,
+    seed: int = 0,
+    member: str = "",
+    noise_dir: StrPath | None = None,
+    extra_dirs: StrPath | Sequence[StrPath] = (),
+    corrections: StrPath | None = None,
+    max_minutes: float | None = None,
+    started: float | None = None,
+    weights: StrPath | None = None,
+    weights_seen: str | Iterable[str] = (),
+    teacher: StrPath | Blend | None = None,
+    pseudo_labels: StrPath | None = None,
+    strong_labels: StrPath | None = None,
+    resume_from: Sequence[StrPath] = (),
+    processes: int | None = None,
+    model: MakeModel | None = None,
+    predictor: MakePredictor | None = None,
+    loss: Loss | None = None,
+    augmentation: Augmentation | None = None,
+    callback: Callback | None = None,
+    same_code: bool = False,
+) -> Run:
+    """Train and export a run in `folder`. The same finished run is skipped, an unfinished one resumed, another refused.
+
+    A `folder` in `work_dir/runs` uses that work folder's folds.csv, cache and runs.
+
+    Parameters
+    ----------
+    fold : the fold to hold out, or "all" for a final refit.
+    member : the name under which it is joined with other folds and a refit. By default, those of the same experiment.
+    extra_dirs, corrections : folders of more recordings, and a table that relabels, drops, weighs or cuts some.
+    max_minutes : for all but a teacher's first pass, counted from `started` (by `time.monotonic`) or from now.
+    weights : an earlier run's folder or a checkpoint file to start from.
+    weights_seen : the recordings that such a file was trained on: their names, a folder, or "focal" for all of those.
+    teacher : what to distil, or to probe: a run's name or folder, a member's name, a blend or its file.
+    pseudo_labels, strong_labels : what 04_pseudo_label and 02_presence left, for recipes that ask for them.
+    resume_from : folders that may hold an earlier part of this run, under the same name, or its teacher.
+    processes : distributed processes on this machine. By default one per GPU.
+    model : `(n_classes)` to a module from waveforms (batch, samples) at 32 kHz to logits (batch, classes).
+    predictor : `(bands, outputs)` to a module from (batch, 1, bands, frames) to (batch, outputs, rows, steps).
+    loss : `(logits, targets)` to a value per example.
+    augmentation : `(waves, targets)` to new ones, after the recipe's own.
+    callback : is given each row of the history as it is made.
+    same_code : your word that your own parts do what they did for the stored run, where the kit cannot tell.
+    """
+    started = started or time.monotonic()
+    folder = Path(folder).expanduser().absolute()
+    recipe = get_recipe(recipe) if isinstance(recipe, str) else recipe
+    fold = int(fold) if str(fold).isdigit() else fold
+    seed = checked("seed", seed, Whole)
+    minutes = _time_limit(recipe, max_minutes)
+    for data_dir in filter(None, [competition.folder, noise_dir, *as_paths(extra_dirs)]):
+        refuse_inside(folder, data_dir)
+    parts = {"model": model, "predictor": predictor, "loss": loss, "augmentation": augmentation}
+    own_parts = {name: part for name, part in parts.items() if part is not None}
+    inputs = {"teacher": teacher, "weights": weights, "weights_seen": weights_seen, "noise_dir": noise_dir}
+    inputs |= {"pseudo_labels": pseudo_labels, "strong_labels": strong_labels}
+    refuse_idle_inputs(recipe, {*own_parts, *(name for name, value in inputs.items() if value)})
+
+    work = work_of(folder)
+    split = next((run.info["split"] for run in copies_of(folder, resume_from)), "folds.csv")
+    competition = _with_split(competition, recipe, fold, split, work)
+    competition = with_extras(competition, extra_dirs) if extra_dirs else competition
+    competition = with_corrections(competition, corrections) if corrections else competition
+    start = StartingPoint.at(weights, weights_seen, competition)
+    teaching = Teaching.gather(competition, recipe, fold, teacher, pseudo_labels, work, resume_from)
+    recipe = teaching.recipe
+    inherited = start.seen | teaching.seen
+    dataset = build_dataset(
+        competition, recipe, fold, noise_dir, teaching.pseudo, strong_labels, inherited, split == "folds.csv"
+    )
+    recipe = _fitted_to(dataset, recipe, fold, split)
+
+    info = complete(
+        {
+            "recipe": recipe.to_json(),
+            "fold": fold,
+            "seed": seed,
+            "minutes": minutes,
+            "custom": describe_parts(own_parts, recipe, len(dataset.classes)),
+            "split": split,
+            "group_by": competition.group_by,
+            "data": data_digest(dataset),
+            "member": plain_name(member, "member") if member else "",
+            "classes": competition.classes,
+            "names": competition.names,
+            **start.info,
+            **teaching.info,
+        }
+    )
+    sources = {
+        "noise": [path.name for path in audio_in(noise_dir)] if noise_dir else [],
+        "start": start.family,
+        "teachers": teaching.family,
+        "guides": file_digest(strong_labels) if strong_labels else None,
+    }
+    info["family"] = family_digest(info, recipe, competition, sources)
+    info["identity"] = fingerprint([info["family"], fold, info["data"]])
+
+    run_folder = RunFolder(folder, info, dataset.seen, resume_from, same_code)
+    deadline = started + teaching.seconds + 60 * (minutes or math.inf)
+    job = Job(run_folder, recipe, seed, dataset, start.path, teaching.teachers, deadline, own_parts, callback)
+    processes = processes or (1 if recipe.predictor == "probe" else default_processes(recipe.batch_size))
+    return run_distributed(functools.partial(run_job, job), processes)
+
+
+def _time_limit(recipe: Recipe, max_minutes: float | None) -> float | None:
+    if max_minutes is not None:
+        return checked("max_minutes", max_minutes, Positive)
+    return None if recipe.steps or recipe.epochs else DEFAULT_MINUTES
+
+
+def _with_split(competition: Competition, recipe: Recipe, fold: Fold, split: str, work: Path | None) -> Competition:
+    if split != "folds.csv":
+        return with_format_1_folds(competition, recipe.n_folds)
+    competition = with_folds(competition, recipe.n_folds, work and workspace.folds_table(work))
+    if fold != "all" and fold not in range(competition.n_folds):
+        raise KitError(f"fold must be 0 to {competition.n_folds - 1}, or 'all', not {fold!r}.")
+    return competition
+
+
+def _fitted_to(dataset: Dataset, recipe: Recipe, fold: Fold, split: str) -> Recipe:
+    """The recipe with the steps that its `epochs` come to."""
+    if recipe.site_noise and not dataset.noise.no_call and split == "folds.csv":
+        raise KitError(f"site_noise does nothing here: no window outside fold {fold} is labelled as having no call.")
+    if not recipe.epochs:
+        return recipe
+    recordings = len({clip.path for clip in dataset.pools[0].clips})
+    return dataclasses.replace(recipe, steps=math.ceil(recipe.epochs * recordings / recipe.batch_size))

@@ -1,0 +1,1 @@
+"""Models that teach: outside ones, their embeddings, probes, distillation and pseudo-labels."""

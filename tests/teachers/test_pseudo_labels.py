@@ -1,0 +1,54 @@
+"""Pseudo-labels owe nothing to held-out labels, and a new round is never lost."""
+
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+
+import kitlib
+from kitlib.teachers.pseudo_labels import PseudoLabels
+from kitlib.workspace import pseudo_labels_for
+
+
+@pytest.fixture(scope="module")
+def labels(demo, trained):
+    return kitlib.pseudo_label(demo, kitlib.find_runs(trained), ["first"], work_dir=trained)
+
+
+@pytest.mark.parametrize("weights", [None, {"first": 1, "untrained": 3}])
+def test_a_blend_teaches_a_fold_the_same_whatever_its_held_out_labels(demo, trained, tmp_path, weights):
+    untrained = kitlib.train(demo, kitlib.get_recipe("demo", steps=1, batch_size=2), tmp_path / "untrained")
+    runs, taught = [kitlib.Run.open(trained / "runs/first"), untrained], []
+    for competition in (
+        demo,
+        dataclasses.replace(demo, windows=demo.windows.assign(labels=list(demo.windows["labels"])[::-1])),
+    ):
+        blend = kitlib.search(kitlib.predict_oof(competition, runs, tmp_path), weights=weights)
+        taught.append(kitlib.pseudo_label(competition, runs, blend, work_dir=tmp_path))
+    for fold in (0, 3):  # with three sites, fold 3 holds out the same as fold 0
+        np.testing.assert_array_equal(*(labels.for_fold(fold).targets for labels in taught))
+    assert not np.allclose(*(labels.for_fold("all").targets for labels in taught), atol=0.05)
+
+
+def test_labels_of_other_audio_or_other_windows_are_a_new_round(demo, labels, tmp_path):
+    other_audio = dataclasses.replace(labels, by_fold={0: dataclasses.replace(labels, targets=labels.targets[::-1])})
+    other_windows = dataclasses.replace(labels, windows=labels.windows.assign(end=labels.windows["end"] + 5))
+    rounds = [one.save(tmp_path / "labels") for one in (labels, labels, other_audio, other_audio, other_windows)]
+    assert [folder.name for folder in rounds] == ["labels", "labels", "labels-2", "labels-2", "labels-3"]
+    stored = [PseudoLabels.load(folder, demo.classes).for_fold(0) for folder in rounds[1:3]]
+    np.testing.assert_array_equal(stored[1].targets, labels.targets[::-1])
+    assert stored[0].origin != stored[1].origin
+
+
+def test_a_student_takes_the_newest_round_after_one_was_deleted_or_is_attached(labels, tmp_path, monkeypatch):
+    def save(power, work):
+        return labels.map(lambda targets: targets**power).save(work / "pseudo_labels")
+
+    earlier, work = tmp_path / "input/earlier", tmp_path / "working"
+    first, _ = save(1, earlier), save(2, earlier)
+    shutil.rmtree(first)
+    assert save(3, earlier) == pseudo_labels_for(earlier / "runs/new", earlier) == earlier / "pseudo_labels-3"
+    work.mkdir()
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    assert save(4, work) == pseudo_labels_for(work / "runs/new", work) == work / "pseudo_labels-4"
