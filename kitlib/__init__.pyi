@@ -22,25 +22,25 @@ from .experiments.log import log_experiments as log_experiments
 from .experiments.rounds import noisy_student as noisy_student
 from .experiments.sweep import sweep as sweep
 from .experiments.train import train as train
+from .field.detections import export_detections as export_detections
+from .field.predict import predict as predict
 from .files.parameters import check_parameters as check_parameters
 from .files.tables import write_table as write_table
 from .inference.blend import Blend as Blend
 from .inference.blend import Member as Member
 from .inference.bundle import Bundle as Bundle
 from .inference.bundle import pack as pack
-from .inference.detections import export_detections as export_detections
-from .inference.embeddings import embed as embed
 from .inference.load import load_model as load_model
-from .inference.outside import import_onnx as import_onnx
-from .inference.predict import predict as predict
 from .inference.run import Run as Run
 from .inference.run import find_runs as find_runs
-from .inference.submit import write_submission as write_submission
 from .inference.timeline import Timeline as Timeline
 from .models.build import build_model as build_model
 from .presence.model import PresenceModel as PresenceModel
 from .recipes import Recipe as Recipe
 from .recipes import get_recipe as get_recipe
+from .submit.offline import write_submission as write_submission
+from .teachers.embeddings import embed as embed
+from .teachers.outside import import_onnx as import_onnx
 from .teachers.pseudo_labels import pseudo_label as pseudo_label
 
 __version__: str

@@ -11,9 +11,9 @@ import nbformat
 
 import kitlib
 from kitlib.base.errors import KitError
+from kitlib.field.detections import DEFAULT_THRESHOLD
+from kitlib.field.survey import survey
 from kitlib.files.notebooks import note_project, read_notebook
-from kitlib.inference.detections import DEFAULT_THRESHOLD
-from kitlib.inference.survey import survey
 from kitlib.kaggle.publishing import publish
 from kitlib.kaggle.staging import stage
 from kitlib.workspace import templates

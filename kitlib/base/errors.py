@@ -4,6 +4,41 @@ import difflib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+# What competitors' code calls the kit's settings.
+_FIELD_WORDS = {
+    "bands": "n_mels mels num_mels mel_bins n_mel",
+    "hop": "hop_length hop_size",
+    "n_fft": "win_length window_size fft_size nfft",
+    "fmin": "f_min",
+    "fmax": "f_max",
+    "compression": "to_db amplitude_to_db top_db log_mel",
+    "predictor": "backbone encoder model model_name arch architecture base_model_name",
+    "pooling": "sed head pool gem attention global_pool",
+    "drop_path": "stochastic_depth drop_path_rate",
+    "dropout": "drop_rate",
+    "excerpt_s": "duration period clip_length clip_duration crop crop_length chunk_duration train_duration",
+    "secondary_target": "secondary_weight secondary_labels secondary_coef use_secondary",
+    "balance": "class_weights sampler upsample oversample balanced",
+    "pseudo_share": "pseudo_ratio pseudo_prob pseudo_labels_ratio",
+    "n_folds": "folds n_splits num_folds kfold",
+    "noise_mix": "background_noise noise_prob add_noise",
+    "mixup": "mixup_prob mixup_p mixup_alpha",
+    "time_mask": "specaugment spec_augment time_mask_param",
+    "band_mask": "freq_mask frequency_mask freq_mask_param",
+    "loss": "criterion loss_fn",
+    "schedule": "scheduler lr_scheduler warmup",
+    "learning_rate": "lr max_lr base_lr",
+    "weight_decay": "wd",
+    "epochs": "n_epochs num_epochs max_epochs",
+    "steps": "iterations max_steps iters",
+    "batch_size": "bs",
+    "clip_gradients": "grad_clip max_grad_norm gradient_clip_val",
+    "pretrained_rate": "backbone_lr encoder_lr",
+    "average_weights": "ema ema_decay swa",
+    "validate_every": "eval_every val_check_interval",
+    "overlap": "tta",
+}
+
 
 class KitError(ValueError):
     """Bad input. The message names the file or setting, and the cause."""
@@ -24,7 +59,9 @@ def check_choice(kind: str, name: object, known: Collection[str]) -> None:
     """Raise unless `name` is one of `known`, naming the nearest one."""
     if name in list(known):
         return
-    nearest = difflib.get_close_matches(str(name).lower(), list(known), n=1, cutoff=0.5)
+    word = str(name).lower()
+    nearest = [ours for ours, others in _FIELD_WORDS.items() if ours in known and word in others.split()]
+    nearest += difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {listing(known, 12)}."
     raise KitError(f"Unknown {kind} {name!r}. {hint}")
 

@@ -81,26 +81,30 @@ def catalogue_number(name: str) -> str:
 
 
 def metadata_files(folder: Path) -> list[Path]:
-    """The files that may name the recordists of a folder's downloads."""
-    return [path for path in files_in(folder) if path.suffix.lower() in (".csv", ".json")]
+    """An edition's tables, and the files that name the recordists of a folder's downloads."""
+    files = files_in(folder)
+    return [path for path in files if (path.suffix == ".csv" and path.parent == folder) or _recordists_in(path)]
 
 
 def _listed_recordists(folder: Path) -> dict[str, str]:
     """By `catalogue_number`."""
-    pairs: list[tuple[object, str]] = []
-    for path in metadata_files(folder):
-        if path.suffix.lower() == ".json":
-            # A page of xeno-canto's API, or one of its entries. Other JSON is not about recordists.
-            with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
-                page = json.loads(path.read_bytes())
-                entries = page if isinstance(page, list) else page.get("recordings", [page])
-                pairs += [(entry["id"], entry["rec"]) for entry in entries]
-            continue
-        for key, author in _METADATA:
-            with contextlib.suppress(MissingColumn):
-                table = read_table(path, [key, author], free_text=True)
-                pairs += zip(table[key], table[author])
+    pairs = [pair for path in files_in(folder) for pair in _recordists_in(path)]
     return {catalogue_number(recording_id(key)): author for key, author in pairs if author}
+
+
+def _recordists_in(path: Path) -> list[tuple[object, str]]:
+    """The recordings that a table or a page of xeno-canto's API lists, each with its recordist. None in other files."""
+    pairs: list[tuple[object, str]] = []
+    if path.suffix.lower() == ".json":
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
+            page = json.loads(path.read_bytes())
+            entries = page if isinstance(page, list) else page.get("recordings", [page])
+            pairs += [(entry["id"], entry["rec"]) for entry in entries]
+    for key, author in _METADATA if path.suffix.lower() == ".csv" else ():
+        with contextlib.suppress(MissingColumn):
+            table = read_table(path, [key, author], free_text=True)
+            pairs += zip(table[key], table[author])
+    return pairs
 
 
 def _tagged_recordist(file: Path) -> str:

@@ -22,12 +22,12 @@ from kitlib.ensemble.mixtures import in_backgrounds
 from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.own_step import window_table
 from kitlib.inference.postprocessing import STEPS, PostProcessing, Scores, answer, member_scores
 from kitlib.inference.priors import Priors, call_rates
 from kitlib.inference.run import Run
 from kitlib.inference.stored import CENTRAL_S, central_excerpt, stored_timelines
 from kitlib.inference.timeline import Timeline, count_windows
+from kitlib.submit.own_step import window_table
 
 SOUNDSCAPES, FOCAL, MIXED = "soundscapes", "focal recordings", "focal recordings mixed into unseen backgrounds"
 MOST_FOCAL_FILES = 600

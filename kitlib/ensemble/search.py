@@ -29,8 +29,8 @@ from kitlib.ensemble.tuning import (
     tune_thresholds,
 )
 from kitlib.inference.blend import Blend, Member
-from kitlib.inference.own_step import OwnStep, apply_step, from_source, source_of
 from kitlib.inference.postprocessing import FOR_RANKING, PostProcessing, Scores, Stage, average
+from kitlib.submit.own_step import OwnStep, apply_step, from_source, source_of
 
 # Kaggle's four logical cores are two physical ones, and its hosts vary: plan for 80% of the limit on those.
 KAGGLE_CORES = 2

@@ -1,1 +1,1 @@
-"""From audio to scores. The offline run needs only NumPy and ONNX Runtime."""
+"""Runs, timelines, post-processing, blends and bundles. Scoring needs only NumPy and ONNX Runtime."""

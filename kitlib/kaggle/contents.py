@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kitlib.base.errors import KitError
+from kitlib.competition.downloads import metadata_files
 from kitlib.ensemble.members import join_folds, named_groups
 from kitlib.files.annotations import annotated_files
-from kitlib.files.audio import files_in, find_audio
+from kitlib.files.audio import find_audio
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run, runs_by_digest, runs_in
 
@@ -27,15 +28,15 @@ def folder_files(role: str, folder: Path) -> Files:
 
 
 def noise_files(folder: Path) -> Files:
-    """The audio of a folder, and its tables of calls."""
+    """The audio of a folder, and its tables of calls. The folder's name may be a site's."""
     files = annotated_files(folder)
-    return _below("noise", folder, [*files, *(table for tables in files.values() for table in tables)])
+    tables = [table for by_table in files.values() for table in by_table]
+    return _below(f"noise/{folder.absolute().name}", folder, [*files, *tables])
 
 
 def extra_files(folder: Path) -> Files:
     """The audio of a folder, and the tables that may name its recordists. The folder's name may be a class's."""
-    tables = [path for path in files_in(folder) if path.suffix == ".csv" and folder in path.parents[:2]]
-    return _below(f"extra/{folder.name}", folder, [*find_audio(folder), *tables])
+    return _below(f"extra/{folder.name}", folder, [*find_audio(folder), *metadata_files(folder)])
 
 
 def _below(prefix: str, folder: Path, paths: list[Path]) -> Files:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.base.errors import KitError
+from kitlib.competition.origins import declared_marks
 from kitlib.competition.reader import read_competition
 from kitlib.files import hub, mounts
-from kitlib.files.audio import audio_in
 from kitlib.inference.run import Run
 from kitlib.kaggle import contents
 from kitlib.kaggle.datasets import Dataset, by_content
@@ -147,6 +147,6 @@ class Inputs:
 
 
 def _without_folder(seen: object) -> list[object]:
-    """Something that a model has seen, or the names of its recordings if it is a local folder."""
+    """Something that a model has seen, or where its recordings are from if it is a local folder."""
     is_folder = "/" in str(seen) and Path(str(seen)).is_dir()
-    return [path.name for path in audio_in(str(seen))] if is_folder else [seen]
+    return [*sorted(declared_marks(str(seen)))] if is_folder else [seen]

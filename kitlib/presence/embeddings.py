@@ -8,8 +8,8 @@ import numpy as np
 from sklearn.preprocessing import normalize
 
 from kitlib.files import audio
-from kitlib.inference.embeddings import embed_samples
 from kitlib.inference.network import Network
+from kitlib.teachers.embeddings import embed_samples
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from simulated import simulated  # noqa: E402
 
 # Linux's own peak figure: `getrusage` would count this process's memory too, from before the exec.
 MEASURE = """
-import pathlib, re, time, kitlib.inference.predict, kitlib.inference.submit as submit
+import pathlib, re, time, kitlib.field.predict, kitlib.submit.offline as submit
 peaks, close = [], submit.Workers.close
 def peak(pid="self"):
     return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path(f"/proc/{{pid}}/status").read_text())[1]) // 1024

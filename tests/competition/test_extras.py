@@ -14,6 +14,7 @@ from kitlib.competition.corrections import with_corrections
 from kitlib.competition.extras import with_extras
 from kitlib.competition.split import with_folds
 from kitlib.experiments.examples import build_dataset
+from kitlib.kaggle.contents import extra_files
 
 RECIPE = kitlib.get_recipe("demo")
 
@@ -130,3 +131,10 @@ def test_a_folder_of_two_species_teaches_both_whatever_the_secondary_target(spli
     for competition in (with_extras(split, tmp_path), kitlib.read_competition(tmp_path)):
         pool = build_dataset(competition, RECIPE.replace(secondary_target=0), "all").pools[0]
         assert [row.sum() for clip, row in zip(pool.clips, pool.targets) if clip.path.endswith("/a.wav")] == [2]
+
+
+def test_of_a_folders_json_only_what_names_recordists_travels_to_kaggle(tmp_path):
+    write(tmp_path / "lowowl/5.wav")
+    (tmp_path / "lowowl/page1.json").write_text('{"recordings": [{"id": "5", "rec": "Somebody"}]}')
+    (tmp_path / "kaggle.json").write_text('{"username": "me", "key": "dummy"}')
+    assert sorted(path.name for path in extra_files(tmp_path).values()) == ["5.wav", "page1.json"]

@@ -17,11 +17,11 @@ from kitlib.ensemble.tuning import fit, score_by_halves, steps_to_try
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import pack
 from kitlib.inference.network import Network
-from kitlib.inference.outside import import_onnx
 from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run, find_runs
 from kitlib.inference.stored import stored_timelines
-from kitlib.inference.submit import write_submission
+from kitlib.submit.offline import write_submission
+from kitlib.teachers.outside import import_onnx
 from kitlib.teachers.pseudo_labels import PseudoLabels, pseudo_label, sharpen
 from kitlib.training import losses
 

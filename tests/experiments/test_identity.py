@@ -129,10 +129,20 @@ def test_settings_that_need_data_or_the_kits_predictor_are_refused_without(demo,
         ("dropout_samples", {"dropout_samples": 2}, {"predictor": nn.Identity}),
         ("stages", {"predictor": "resnet18", "stages": 2}, {"predictor": nn.Identity}),
         ("pseudo_labels", {}, {"pseudo_labels": tmp_path}),
+        ("bands", {"bands": 64}, {"model": nn.Identity}),
         ("noise_dir", {"noise_mix": 0}, {"noise_dir": tmp_path / "none"}),
     ]:
         with pytest.raises(KitError, match=f"{name} does nothing"):
             kitlib.train(demo, BRIEF.replace(**overrides), tmp_path / "run", **inputs)
+
+
+@pytest.mark.parametrize(
+    ("word", "setting"),
+    [("n_mels", "bands"), ("backbone", "predictor"), ("LR", "learning_rate"), ("ema", "average_weights")],
+)
+def test_a_word_of_the_field_finds_its_setting(word, setting):
+    with pytest.raises(KitError, match=f"Did you mean '{setting}'"):
+        get_recipe("cpu", **{word: 1})
 
 
 def test_settings_follow_those_that_they_depend_on():

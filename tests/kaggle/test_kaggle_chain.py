@@ -32,8 +32,8 @@ from safetensors.torch import save_file
 from kitlib import cli
 from kitlib.files.storage import fingerprint
 from kitlib.inference.run import Run
-from kitlib.inference.submit import write_submission
 from kitlib.kaggle import datasets
+from kitlib.submit.offline import write_submission
 
 BACKBONE = "test_efficientnet.r160_in1k"
 
@@ -139,7 +139,7 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
     arrived = {re.sub(r".*/kitlib-(\w+).*", r"\1", name): dataset for name, dataset in kaggle.datasets.items()}
     assert all(dataset["private"] for dataset in arrived.values()) and arrived["library"]["version"] == 2
     assert set(arrived["library"]["files"]) == {"kitlib.json", "kitlib.whl", "kitlib_setup.py"}
-    assert set(arrived["noise"]["files"]) == {"kitlib.json", f"renamed/{fingerprint('noise/night/a&b.wav')}"}
+    assert set(arrived["noise"]["files"]) == {"kitlib.json", f"renamed/{fingerprint('noise/hum/night/a&b.wav')}"}
     networks = json.loads(arrived["bundle"]["files"]["bundle.json"])["networks"]
     assert set(arrived["bundle"]["files"]) == {"bundle.json", *(file for member in networks for file, _ in member)}
     for kernel in kaggle.kernels.values():

@@ -3,7 +3,6 @@ import copy
 import numpy as np
 import pytest
 import torch
-from kitlib.models.fast_step import speed_up
 from torch import nn
 
 import kitlib
@@ -18,6 +17,7 @@ from kitlib.models.pooling import Pooling
 from kitlib.recipes import RECIPES
 from kitlib.spectrogram import Spectrogram
 from kitlib.training.losses import bce
+from kitlib.training.speed import tune_for_cpu
 
 RATE = 32000
 MEL = Spectrogram(1024, 320, 64, 50, 14000)
@@ -269,7 +269,7 @@ def test_speeding_up_keeps_the_outputs_and_the_gradients():
     torch.manual_seed(0)
     plain, waves = kitlib.build_model("cpu", 3, pretrained=False, **unvaried), noise(2, RATE)
     fast = copy.deepcopy(plain)
-    speed_up(fast)
+    tune_for_cpu(fast)
     assert len(set(map(type, fast.modules())) - set(map(type, plain.modules()))) == 1
     logits = [model(waves) for model in (fast, plain)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)

@@ -11,8 +11,8 @@ from write_additions import own_loss
 
 import kitlib
 from kitlib.competition.split import with_folds
-from kitlib.inference.own_step import from_source
 from kitlib.recipes import Recipe
+from kitlib.submit.own_step import from_source
 from kitlib.teachers.pseudo_labels import PseudoLabels
 
 TEST_FILE = "test_soundscapes/BC2026_Test_0001_S02_20260201_050000.ogg"

@@ -14,8 +14,8 @@ from kitlib.ensemble.search import search
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import pack
 from kitlib.inference.run import Run, find_runs
-from kitlib.inference.submit import write_submission
 from kitlib.recipes import Recipe
+from kitlib.submit.offline import write_submission
 from kitlib.teachers.pseudo_labels import PseudoLabels
 
 

@@ -18,13 +18,14 @@ import kitlib
 from kitlib import KitError
 from kitlib.competition.editions import EDITIONS
 from kitlib.competition.submission import Form
-from kitlib.inference import deadline, submit
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, pack
-from kitlib.inference.own_step import TimedStep, window_table
 from kitlib.inference.postprocessing import PostProcessing, Scores, Stage
 from kitlib.inference.run import find_runs
-from kitlib.inference.submit import write_submission
+from kitlib.submit import deadline
+from kitlib.submit import offline as submit
+from kitlib.submit.offline import write_submission
+from kitlib.submit.own_step import TimedStep, window_table
 
 
 @pytest.fixture
@@ -256,7 +257,7 @@ def test_packing_checks_each_export_and_keeps_the_users_files(trained, tmp_path)
 
 def test_the_offline_run_imports_nothing_for_training_and_sends_nothing():
     script = """
-import os, sys, kitlib.inference.submit, kitlib.workspace
+import os, sys, kitlib.submit.offline, kitlib.workspace
 print(os.environ["ORT_DISABLE_TELEMETRY"], *{"torch", "timm", "kaggle", "sklearn", "matplotlib"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], env={}, text=True).strip() == "1"

@@ -10,8 +10,8 @@ from helpers import ROOT, run_notebook
 
 import kitlib
 from kitlib import KitError, cli, workspace
+from kitlib.experiments import rounds as rounds_module
 from kitlib.teachers.pseudo_labels import PseudoLabels
-from kitlib.training import rounds as rounds_module
 
 BRIEF = {"steps": 2, "batch_size": 2, "validation_clips": 2, "backgrounds": 2}
 OWN_LOSS = """

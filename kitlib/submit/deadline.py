@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.inference.postprocessing import Scores
-from kitlib.inference.workers import Workers
+from kitlib.submit.workers import Workers
 
 SAFETY = 1.05  # on the projected time
 _FEW_FILES, _BENEFIT_OF_DOUBT = 8, 3

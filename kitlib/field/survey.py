@@ -9,12 +9,12 @@ import pandas as pd
 from kitlib.base.errors import KitError
 from kitlib.base.settings import Share, checked
 from kitlib.competition.names import recorded_at
+from kitlib.field.detections import class_thresholds, find_detections, label_files, write_exports
+from kitlib.field.predict import as_bundle, score_files
 from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.files.tables import numbers, read_table, refuse_cells, table_text, write_table
 from kitlib.inference.blend import Blend
-from kitlib.inference.detections import class_thresholds, find_detections, label_files, write_exports
-from kitlib.inference.predict import as_bundle, score_files
 
 
 def survey(

@@ -7,7 +7,7 @@ import soundfile
 
 import kitlib
 from kitlib import KitError, export_detections
-from kitlib.inference.detections import class_thresholds, find_detections
+from kitlib.field.detections import class_thresholds, find_detections
 
 
 @pytest.fixture

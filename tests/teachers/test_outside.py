@@ -18,9 +18,9 @@ from kitlib import KitError, workspace
 from kitlib.competition.demo import call
 from kitlib.experiments.examples import build_dataset
 from kitlib.inference.chunks import file_timelines
-from kitlib.inference.class_maps import read_labels
 from kitlib.inference.network import Network
 from kitlib.inference.postprocessing import PostProcessing, pool_windows
+from kitlib.teachers.class_maps import read_labels
 from kitlib.training.losses import ignoring_unknown, softmax
 from kitlib.training.student import Student
 

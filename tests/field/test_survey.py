@@ -9,8 +9,9 @@ import soundfile
 
 import kitlib
 from kitlib import cli
+from kitlib.field import predict
 from kitlib.files.annotations import annotated_files
-from kitlib.inference import bundle, predict
+from kitlib.inference import bundle
 
 DATED = "S4A01234_0+1_20240501_235955.wav"
 

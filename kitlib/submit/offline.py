@@ -20,12 +20,12 @@ from kitlib.files import audio
 from kitlib.files.storage import StrPath, atomic_file, refuse_inside
 from kitlib.inference.blend import Blend
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.deadline import SAFETY, pace, score_in_time
 from kitlib.inference.network import Network
-from kitlib.inference.own_step import OwnStep, TimedStep, window_table
 from kitlib.inference.postprocessing import Scores
 from kitlib.inference.timeline import count_windows
-from kitlib.inference.workers import Workers
+from kitlib.submit.deadline import SAFETY, pace, score_in_time
+from kitlib.submit.own_step import OwnStep, TimedStep, window_table
+from kitlib.submit.workers import Workers
 
 # Of the limit: Kaggle's clock also runs while the kernel starts and the notebook is converted.
 RESERVE = 0.02

@@ -13,11 +13,11 @@ from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.files.audio import trial_noise
 from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_manifest
-from kitlib.inference.class_maps import match_labels, read_class_map, read_labels
 from kitlib.inference.network import MAXIMUM, NetworkSpec, run_window
 from kitlib.inference.run import Run
 from kitlib.inference.run_info import write_seen
 from kitlib.spectrogram import Geometry, Spectrogram
+from kitlib.teachers.class_maps import match_labels, read_class_map, read_labels
 
 
 def import_onnx(

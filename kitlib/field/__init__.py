@@ -1,0 +1,1 @@
+"""For the field: `predict`, detections and their exports."""
