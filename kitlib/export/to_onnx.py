@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import logging
 import warnings
 from pathlib import Path
@@ -102,10 +103,11 @@ def _export_whole(
     waves = torch.from_numpy(clip)[None]
     logits = model(waves)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it warns of torchvision's operators, used or not
-    torch.onnx.export(
-        _Whole(model).eval(), (waves,), folder / "model.onnx", dynamo=True, external_data=False, verbose=False,
-        input_names=["waves"], output_names=["logits", EMBEDDING],
-    )  # fmt: skip
+    with contextlib.redirect_stderr(io.StringIO()):  # a failure would print the whole graph above its cause
+        torch.onnx.export(
+            _Whole(model).eval(), (waves,), folder / "model.onnx", dynamo=True, external_data=False, verbose=False,
+            input_names=["waves"], output_names=["logits", EMBEDDING],
+        )  # fmt: skip
     strip_source(folder / "model.onnx")
     spec = NetworkSpec(
         kind="waveform", reads="logits", classes=classes, sha256=file_digest(folder / "model.onnx"),

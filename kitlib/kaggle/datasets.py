@@ -92,10 +92,10 @@ def packages() -> dict[str, str]:
     """What Kaggle's image may lack, in the versions that checked the exports here."""
     versions = {
         name: importlib.metadata.version(name)
-        for name in ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock")
+        for name in ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock", "ml_dtypes")
     }
-    # The offline run imports neither of these. This onnx takes any protobuf that an image may have.
-    return versions | {"onnx": "1.18.0", "protobuf": "5.29.5"}
+    # Only exports need these, and they fit each other. This onnx takes any protobuf that an image may have.
+    return versions | {"onnx": "1.18.0", "protobuf": "5.29.5", "onnxscript": "0.7.2", "onnx_ir": "1.2.0"}
 
 
 def _library(folder: Path, user: str) -> Dataset:

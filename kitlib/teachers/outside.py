@@ -92,15 +92,13 @@ def import_onnx(
         if (folder / "run.json").exists() and not _is_same_model(Run.open(folder), spec, model):
             raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
         write_seen(scratch, ids)
-        story: dict = {"state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": []}
-        story["declares_focal"] = seen is not None and (not ids or not ids.isdisjoint(competition.recordings["id"]))
-        names = {
-            "identity": spec.digest,
-            "family": spec.digest,
-            "classes": competition.classes,
-            "names": competition.names,
-        }
-        write_manifest(scratch, "run", story | names | {"network": spec.to_json()})
+        declares_focal = seen is not None and (not ids or not ids.isdisjoint(competition.recordings["id"]))
+        metadata: dict = {
+            "state": "imported", "recipe": {}, "fold": None, "seed": None, "steps": 0, "history": [],
+            "declares_focal": declares_focal, "identity": spec.digest, "family": spec.digest,
+            "classes": competition.classes, "names": competition.names, "network": spec.to_json(),
+        }  # fmt: skip
+        write_manifest(scratch, "run", metadata)
     return Run.open(folder)
 
 
