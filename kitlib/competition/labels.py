@@ -10,7 +10,7 @@ import pandas as pd
 
 from kitlib.base.errors import listing
 from kitlib.competition.annotated import annotated_windows
-from kitlib.competition.editions import Edition
+from kitlib.competition.editions import EDITIONS, Edition
 from kitlib.competition.names import parse_soundscape_name, recording_id
 from kitlib.competition.species import ClassFinder
 from kitlib.files import audio
@@ -41,7 +41,8 @@ def unite_labels(rows: Iterable[Sequence[str]]) -> tuple[str, ...]:
 
 def label_matrix(labels: Iterable[Sequence[str]], classes: Sequence[str]) -> np.ndarray:
     """Tuples of names as a boolean (rows, classes) array. Names outside `classes` are left out."""
-    rows, column = list(labels), {name: index for index, name in enumerate(classes)}
+    rows = list(labels)
+    column = {name: index for index, name in enumerate(classes)}
     matrix = np.zeros((len(rows), len(classes)), bool)
     for row, names in enumerate(rows):
         matrix[row, [column[name] for name in names if name in column]] = True
@@ -60,7 +61,13 @@ def read_windows(
     windows = _united(pd.DataFrame(columns=["file", "start", "end", "labels"]))
     if path.exists():
         windows = _listed_windows(path, edition, finder, files, notes)
-    annotated = annotated_windows(soundscapes, edition, finder, notes)
+    grid_s = label_grid(windows, edition.window_s)
+    if grid_s != edition.window_s:
+        notes.append(
+            f"{path.name}: a row of {grid_s:g} s does not tell what is in a window of {edition.window_s:g} s. "
+            f"Runs learn from whole rows and are scored on them, and submit {edition.window_s:g} s windows."
+        )
+    annotated = annotated_windows(soundscapes, edition.replace(window_s=grid_s), finder, notes)
     if len(annotated):
         windows = _united(pd.concat([windows, annotated]))
     lengths = {file: length_of(soundscapes / file) for file in set(files) & set(windows["file"])}
@@ -72,6 +79,12 @@ def read_windows(
     if foreign := sorted({name for labels in windows["labels"] for name in labels} - set(finder.classes)):
         notes.append(f"Soundscape labels outside the class list cannot be predicted: {listing(foreign)}.")
     return windows
+
+
+def label_grid(rows: pd.DataFrame, window_s: float) -> float:
+    """`window_s` if the usual label row is such a window or a whole fraction of one, and else that row's length."""
+    usual_s = float(max((rows["end"] - rows["start"]).round(6).mode(), default=window_s))
+    return window_s if window_s % usual_s == 0 else usual_s
 
 
 def _united(rows: pd.DataFrame) -> pd.DataFrame:
@@ -89,8 +102,9 @@ def _listed_windows(
         names = ids + "_" + table["site"]
         cells = table["birds"]
         end = seconds(table, "seconds")
-        start = end - edition.window_s
-        refuse_cells(table, "seconds", start < 0, f"is not the end of a {edition.window_s:g} s window")
+        row_s = edition.window_s if (end % edition.window_s == 0).all() else EDITIONS[2021].window_s
+        start = end - row_s
+        refuse_cells(table, "seconds", start < 0, f"is not the end of a {row_s:g} s window")
         on_disk = {folded("_".join(Path(file).stem.split("_")[:2])): file for file in files}
     else:
         table = read_table(path, ["filename", "start", "end", "primary_label"])

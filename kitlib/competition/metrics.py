@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kitlib.base.errors import KitError
+
 Counts = np.ndarray | int
+OwnMetric = Callable[[np.ndarray, np.ndarray], float]  # of truth and scores; higher is better
 
 
 def class_auc(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -20,7 +23,8 @@ def class_auc(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
     # One sort and a lookup of the few positives: the search calls this thousands of times.
     columns = scores.T[judged]
     for index, true, column, ordered in zip(judged, truth.T[judged], columns, np.sort(columns, axis=1)):
-        found, count = column[true], int(positives[index])
+        found = column[true]
+        count = int(positives[index])
         below = (ordered.searchsorted(found, "left") + ordered.searchsorted(found, "right")).sum() / 2
         aucs[index] = (below - count**2 / 2) / (count * (len(truth) - count))
     return aucs
@@ -37,7 +41,8 @@ def padded_cmap(truth: np.ndarray, scores: np.ndarray, foreign: Counts = 0) -> f
     precisions = []
     for true, column in zip(np.vstack([truth, padding]).T > 0, np.vstack([scores, padding]).T):
         found = np.sort(column[true])
-        hits, calls = len(found) - found.searchsorted(found), len(column) - np.sort(column).searchsorted(found)
+        hits = len(found) - found.searchsorted(found)
+        calls = len(column) - np.sort(column).searchsorted(found)
         precisions.append(np.mean(hits / calls))
     return float(np.mean(precisions))
 
@@ -62,7 +67,8 @@ def pooled_f1(truth: np.ndarray, decisions: np.ndarray, foreign: Counts = 0) -> 
 
 
 def _hits_and_labels(truth: np.ndarray, decisions: np.ndarray, foreign: Counts) -> tuple[np.ndarray, np.ndarray]:
-    true, predicted = truth.sum(axis=1) + foreign, decisions.sum(axis=1)
+    true = truth.sum(axis=1) + foreign
+    predicted = decisions.sum(axis=1)
     hits = (truth & decisions).sum(axis=1) + ((true == 0) & (predicted == 0))
     return hits, np.maximum(true, 1) + np.maximum(predicted, 1)
 
@@ -85,3 +91,21 @@ METRICS = {
     "row_f1": Metric("row-wise F1", row_f1, True),
     "pooled_f1": Metric("pooled F-score", pooled_f1, True),
 }
+
+
+def get_metric(metric: str | OwnMetric, decisions: bool = False) -> Metric:
+    """One of `METRICS`, or a user's function. That judges what is submitted: scores, or else `decisions`."""
+    if isinstance(metric, str):
+        return METRICS[metric]
+    label = getattr(metric, "__name__", "metric")
+
+    def function(truth: np.ndarray, values: np.ndarray, foreign: Counts) -> float:
+        try:
+            return float(metric(truth.copy(), values.copy()))
+        except Exception as error:  # the user's code may raise anything
+            raise KitError(
+                f"{label}(truth, scores) must give one number for two arrays of shape {truth.shape}, in which some "
+                f"classes may have no positives. It failed with {error!r}."
+            ) from error
+
+    return Metric(label, function, decisions)

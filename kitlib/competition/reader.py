@@ -11,7 +11,14 @@ import pandas as pd
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
 from kitlib.competition.folds import recordist_groups, soundscape_groups
-from kitlib.competition.labels import audio_names, describe_soundscapes, parse_labels, read_windows, unite_labels
+from kitlib.competition.labels import (
+    audio_names,
+    describe_soundscapes,
+    label_grid,
+    parse_labels,
+    read_windows,
+    unite_labels,
+)
 from kitlib.competition.names import recording_id
 from kitlib.competition.species import BACKGROUND_NAMES, ClassFinder, is_negative
 from kitlib.files import audio
@@ -69,13 +76,18 @@ class Competition:
         """The common and the scientific name of each class."""
         return _names(self.taxonomy)
 
-    def whole_windows(self) -> pd.DataFrame:
-        """The labels on the edition's grid: `path`, `start`, `end` (seconds), `labels`.
+    @property
+    def validation_window_s(self) -> float:
+        """The edition's window, or a label row's length where the rows cannot tell what is in such a window."""
+        return label_grid(self.windows, self.edition.window_s)
 
-        Rows that are a fraction of its window are united. A window that they only partly cover is unknown.
+    def whole_windows(self) -> pd.DataFrame:
+        """The labels in windows of `validation_window_s`: `path`, `start`, `end` (seconds), `labels`.
+
+        Rows that are a fraction of a window are united. A window that they only partly cover is unknown.
         """
         rows = self.windows.merge(self.soundscapes[["file", "path"]], on="file")
-        window_s = self.edition.window_s
+        window_s = self.validation_window_s
         length = rows["end"] - rows["start"]
         if len(off_grid := rows[(window_s % length != 0) | (rows["start"] % length != 0)]):
             file, start, end = off_grid.iloc[0][["file", "start", "end"]]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import check_choice
-from kitlib.competition.metrics import METRICS, class_auc
+from kitlib.competition.metrics import OwnMetric, class_auc
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.oof import OutOfFold, predict_oof
 from kitlib.ensemble.search import remove_at_random
@@ -46,8 +46,13 @@ def _sites(oof: OutOfFold) -> dict[str, np.ndarray]:
     return {site: sites == site for site in sorted(set(sites) - {""})}
 
 
-def run_table(competition: Competition, runs: Sequence[Run], work_dir: StrPath) -> pd.DataFrame:
-    """A row per run: what differs in its recipe, its cost, and its macro AUC over its own classes on unseen files."""
+def run_table(
+    competition: Competition, runs: Sequence[Run], work_dir: StrPath, metric: OwnMetric | None = None
+) -> pd.DataFrame:
+    """A row per run: what differs in its recipe, its cost, and its macro AUC over its own classes on unseen files.
+
+    A `metric` of your own, as for `search`, adds the column "own metric".
+    """
     recipes = pd.DataFrame([{name: str(value) for name, value in run.info["recipe"].items()} for run in runs])
     differing, rows = recipes.columns[recipes.nunique() > 1], []
     for run in runs:
@@ -62,6 +67,8 @@ def run_table(competition: Competition, runs: Sequence[Run], work_dir: StrPath) 
             values = _values(oof, oof.members)
             aucs = pd.Series(class_auc(oof.truth, values[oof.rows]), competition.classes)
             row |= {"scored on": str(oof), "AUC": aucs.mean(), "classes not judged": aucs.isna().sum()}
+            if metric:
+                row["own metric"] = oof.score(_values(oof.judged_by(metric), oof.members), metric=metric)
             row |= {f"AUC {site}": oof.score(values, rows) for site, rows in _sites(oof).items()}
             row |= aucs.groupby(competition.taxonomy["class_name"]).mean().add_prefix("AUC ").to_dict()
         rows.append(row)
@@ -81,7 +88,7 @@ def step_table(oof: OutOfFold) -> pd.DataFrame:
     answers["best member"] = cross_fit(oof, _best_member)
     metrics = dict.fromkeys([oof.metric, *["pooled_f1"] * decides])
     return pd.DataFrame(
-        {METRICS[m].label: {name: score_by_halves(oof, v, m) for name, v in answers.items()} for m in metrics}
+        {oof.measure(m).label: {name: score_by_halves(oof, v, m) for name, v in answers.items()} for m in metrics}
     )
 
 
@@ -140,13 +147,20 @@ class Comparison(NamedTuple):
         return f"{self.verdict} {self.names}: {self.difference:+.3f}, 95% interval {self.low:+.3f} to {self.high:+.3f}."
 
 
-def compare(competition: Competition, runs: Sequence[Run], first: str, second: str, work_dir: StrPath) -> Comparison:
+def compare(
+    competition: Competition,
+    runs: Sequence[Run],
+    first: str,
+    second: str,
+    work_dir: StrPath,
+    metric: OwnMetric | None = None,
+) -> Comparison:
     """Compare two runs by name on the classes of both, with a paired bootstrap over the files that are new to both."""
     by_name = {run.name: run for run in runs}
     for name in (first, second):
         check_choice("run", name, by_name)
     pair = [by_name[first], by_name[second]]
-    oof = predict_oof(competition, pair, work_dir, members=[first, second])
+    oof = predict_oof(competition, pair, work_dir, members=[first, second]).judged_by(metric)
     return bootstrap(oof.for_classes([name for name in pair[0].spec.classes if name in pair[1].spec.classes]))
 
 
@@ -165,5 +179,5 @@ def bootstrap(oof: OutOfFold) -> Comparison:
     winner = oof.members[int(high < 0)].name
     verdict = f"{winner} is better" if low > 0 or high < 0 else "We cannot tell which is better"
     return Comparison(
-        oof.score(first) - oof.score(second), low, high, f"{verdict}, by {METRICS[oof.metric].label} on {oof}.", names
+        oof.score(first) - oof.score(second), low, high, f"{verdict}, by {oof.measure().label} on {oof}.", names
     )

@@ -12,8 +12,8 @@ import pandas as pd
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.folds import default_grouping, seeded_sample
 from kitlib.competition.geography import species_near
-from kitlib.competition.labels import label_matrix
-from kitlib.competition.metrics import METRICS
+from kitlib.competition.labels import label_grid, label_matrix
+from kitlib.competition.metrics import Metric, OwnMetric, get_metric
 from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.leakage import may_know_focal, scorable
@@ -54,7 +54,7 @@ class OutOfFold:
 
     competition: Competition
     kind: str  # SOUNDSCAPES, FOCAL or MIXED
-    metric: str
+    metric: str | OwnMetric
     files: pd.DataFrame
     windows: pd.DataFrame
     timelines: dict[Member, list[list[Timeline]]]
@@ -74,18 +74,22 @@ class OutOfFold:
     def members(self) -> list[Member]:
         return list(self.timelines)
 
+    def measure(self, metric: str | OwnMetric = "") -> Metric:
+        """What these predictions are judged by, unless another `metric` is given."""
+        return get_metric(metric or self.metric, self.competition.edition.wants_decisions)
+
     @property
     def decides(self) -> bool:
         """Whether the metric judges yes or no, and not scores."""
-        return METRICS[self.metric].decisions
+        return self.measure().decisions
 
     @property
     def is_focal(self) -> bool:
         return self.kind != SOUNDSCAPES
 
-    @property
+    @cached_property
     def window_s(self) -> float:
-        return CENTRAL_S if self.is_focal else self.competition.edition.window_s
+        return CENTRAL_S if self.is_focal else label_grid(self.windows, self.competition.edition.window_s)
 
     @cached_property
     def file_of(self) -> np.ndarray:
@@ -123,7 +127,8 @@ class OutOfFold:
     def table(self, values: np.ndarray) -> pd.DataFrame:
         """(all windows, classes) values, after the columns `row_id`, `file`, `site` and `hour`."""
         competition = self.competition
-        return window_table(values, self.files["path"], self.files["count"], competition.edition, competition.classes)
+        edition = competition.edition if self.is_focal else competition.edition.replace(window_s=self.window_s)
+        return window_table(values, self.files["path"], self.files["count"], edition, competition.classes)
 
     def scores(self, member: Member, rule: PostProcessing) -> Scores:
         """A member's logits for all windows of all files."""
@@ -142,12 +147,14 @@ class OutOfFold:
         scores = [self.scores(member, blend.rule) for member in blend.members]
         return answer(scores, blend.rule, blend.stages[-1], self.decides)
 
-    def score(self, values: np.ndarray, windows: np.ndarray | slice = slice(None), metric: str = "") -> float:
+    def score(
+        self, values: np.ndarray, windows: np.ndarray | slice = slice(None), metric: str | OwnMetric = ""
+    ) -> float:
         """The metric of `values`, (all windows, classes), on the labelled windows or on a selection of them."""
         values, competition = values[self.rows[windows]], self.competition
         if values.dtype == bool and competition.scored_classes != competition.classes:
             values &= np.isin(competition.classes, competition.scored_classes)
-        return METRICS[metric or self.metric].function(self.truth[windows], values, self.foreign[windows])
+        return self.measure(metric).function(self.truth[windows], values, self.foreign[windows])
 
     def only(self, keep: np.ndarray) -> "OutOfFold":
         """The files where the mask `keep` holds."""
@@ -159,8 +166,8 @@ class OutOfFold:
         scored = [name for name in self.competition.scored_classes if name in classes]
         return dataclasses.replace(self, competition=dataclasses.replace(self.competition, scored_classes=scored))
 
-    def judged_by(self, metric: str) -> "OutOfFold":
-        return dataclasses.replace(self, metric=metric)
+    def judged_by(self, metric: str | OwnMetric | None) -> "OutOfFold":
+        return dataclasses.replace(self, metric=metric or self.metric)
 
 
 @functools.cache
@@ -216,7 +223,7 @@ def predict_oof(
             FOCAL: lambda path: ("central", lambda: central_excerpt(path)),
             MIXED: in_backgrounds(competition, wanted),
         }
-        if found := dict(stored_timelines(wanted, work_dir, competition.edition.window_s, excerpt.get(kind))):
+        if found := dict(stored_timelines(wanted, work_dir, competition.validation_window_s, excerpt.get(kind))):
             break
         if kind == SOUNDSCAPES and scored and len(windows):
             notes.append(_NO_SOUNDSCAPE.format(files["labelled"].sum()))
@@ -236,7 +243,7 @@ def predict_oof(
     files = files[files["path"].isin(list(found))]
     windows = windows[windows["path"].isin(list(found))]
     files = files.assign(
-        count=_count_windows(files, windows, competition.edition.window_s) if kind == SOUNDSCAPES else 1
+        count=_count_windows(files, windows, competition.validation_window_s) if kind == SOUNDSCAPES else 1
     )
     made = make_members(competition, groups, scored, work_dir)
     timelines = {

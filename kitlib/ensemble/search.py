@@ -13,7 +13,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.base.settings import Positive, checked
-from kitlib.competition.metrics import METRICS
+from kitlib.competition.metrics import OwnMetric
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.ensemble.tuning import (
     calibrate,
@@ -52,6 +52,7 @@ def search(
     rule: dict | None = None,
     weights: Mapping[str, float] | None = None,
     postprocess: OwnStep | str | None = None,
+    metric: OwnMetric | None = None,
 ) -> Blend:
     """The best blend that fits the time limit (the edition's unless given), ordered so that every prefix is good.
 
@@ -62,11 +63,15 @@ def search(
     rule : post-processing settings to fix. The others are tuned.
     weights : by name, for exactly the members of `oof`, in place of choosing among them. See `predict_oof`'s `members`.
     postprocess : a last step of your own, or its source: from a table like `out_of_fold`'s to a new one.
+    metric : `function(truth, scores)` of two (windows, classes) arrays, in place of the edition's. Higher is better.
 
     The report's `score` is that of this whole procedure, run on one half of the files and scored on the other.
     A lone file scores the untuned blend.
     """
     check_choice("search method", method, ("forward", "removal"))
+    if metric and not callable(metric):
+        raise KitError(f"metric must be a function(truth, scores), not {metric!r}. The kit's own are set in `edition`.")
+    oof = oof.judged_by(metric)
     edition = oof.competition.edition.within(time_limit_minutes)
     limit = edition.time_limit_minutes
     notes = list(oof.notes)
@@ -119,12 +124,14 @@ def search(
     members = _most_classes_first(oof, chosen)
     stages, scores = zip(*(_stage(oof, tuned, members[: count + 1], chosen) for count in range(len(members))))
     blend = dataclasses.replace(tuned, members=members, stages=list(stages), candidates=[] if by_hand else everyone)
-    report: dict[str, Any] = {"score": None, "metric": METRICS[oof.metric].label, "notes": notes}
+    report: dict[str, Any] = {"score": None, "metric": oof.measure().label, "notes": notes}
     report["tuning_scores"] = list(itertools.takewhile(lambda score: score is not None, scores))
     report["minutes"] = [seconds * minutes_per_second for seconds in _costs(members)]
     if tuned.members:
         blend = dataclasses.replace(blend, calibration=calibrate(oof, tuned))
         report |= _oof_score(oof, make_blend, untuned, by_hand, source, notes)
+        if callable(oof.metric) and report["score"] is None and oof.truth.any():
+            raise KitError(f"{report['metric']} gives NaN on {oof}. It must skip the classes that have no positives.")
     stored: dict = {"site_species": oof.site_species, "call_rates": oof.call_rates, "postprocess": source}
     return dataclasses.replace(blend, edition=edition, report=report, **stored)
 
@@ -227,6 +234,8 @@ def _cover_classes(oof: OutOfFold, chosen: Weights, rule: PostProcessing, budget
 
 
 def _above_chance(oof: OutOfFold, members: Sequence[Member], rule: PostProcessing) -> list[Member]:
+    if callable(oof.metric):  # it may value what the AUC does not show
+        return list(members)
     return [member for member in members if not is_chance(oof, class_skill(oof, oof.scores(member, rule)))]
 
 
@@ -282,7 +291,8 @@ def _forward(oof: OutOfFold, pool: Sequence[Member], rule: PostProcessing, budge
             if max(gains[chosen], lighter) < -smallest_gain(oof):
                 break
         with_chosen = average([blended, oof.scores(chosen, rule)], [sum(weights), weight])
-        if not keep_all and _only_dilutes(oof, oof.scores(chosen, rule), blended, with_chosen):
+        pays = callable(oof.metric) and gains[chosen] > smallest_gain(oof)
+        if not (keep_all or pays) and _only_dilutes(oof, oof.scores(chosen, rule), blended, with_chosen):
             continue
         blended = with_chosen
         members.append(chosen)

@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from scipy.special import log_expit
 
 from kitlib.base.errors import KitError
-from kitlib.competition.metrics import class_auc
+from kitlib.competition.metrics import OwnMetric, class_auc
 from kitlib.ensemble.oof import OutOfFold
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import ABSENT, RULED_OUT, STEPS, PostProcessing, Scores, Stage, answer, average
@@ -16,11 +16,21 @@ from kitlib.inference.postprocessing import ABSENT, RULED_OUT, STEPS, PostProces
 _THRESHOLDS = np.arange(-7, 7.1, 0.5).tolist()
 _NEARBY = [(0, 0), (-0.5, 0), (0.5, 0), (-1, -1), (1, 1), (0, -1), (0, 1)]  # shifts of the two thresholds
 _CALIBRATION_DOUBT = (0.25, 0.5)  # standard deviations of the scale and the offset, before any label
+_WORST = -1e9  # what a NaN of a user's metric counts as: its scores may be negative
 
 
 def smallest_gain(oof: OutOfFold) -> float:
     """A smaller change in score is taken for chance: 0.02 on two one-minute files, and 0.002 from 2,500 windows on."""
-    return max(0.002, 0.1 / max(1, len(oof.windows)) ** 0.5)
+    gain = max(0.002, 0.1 / max(1, len(oof.windows)) ** 0.5)
+    return gain * _scale(oof) if callable(oof.metric) else gain
+
+
+def _scale(oof: OutOfFold) -> float:
+    """How far a user's metric goes from knowing nothing to knowing all, against the AUC's 0.5. It may be in percent."""
+    guesses = [np.full(oof.truth.shape, oof.truth.mean()), np.where(oof.truth, 0.999, 0.001)]
+    blind, perfect = (oof.measure().function(oof.truth, guess > 0.5 if oof.decides else guess, 0) for guess in guesses)
+    span = abs(perfect - blind)
+    return span / 0.5 if 0 < span < np.inf else 1
 
 
 def class_skill(oof: OutOfFold, scores: Scores) -> np.ndarray:
@@ -44,7 +54,7 @@ def judge(oof: OutOfFold, scores: Sequence[Scores], rule: PostProcessing, stage:
         values = scores[0].filled(average(scores, stage.weights).windows)  # the sigmoid would not change the order
     else:
         values = answer(scores, rule, stage, oof.decides)
-    return float(np.nan_to_num(oof.score(values)))
+    return float(np.nan_to_num(oof.score(values), nan=_WORST if callable(oof.metric) else 0))
 
 
 def tune_thresholds(
@@ -55,8 +65,10 @@ def tune_thresholds(
     if not oof.decides:
         return stage, judge(oof, scores, rule, stage)
     if rule.combine == "logit":
-        scores, stage = [average(scores, weights)], Stage([1.0])
-    for name in ["window_threshold", *["species_threshold", "window_threshold"] * rule.two_level]:
+        scores = [average(scores, weights)]
+        stage = Stage([1.0])
+    names = ["window_threshold", "species_threshold", "window_threshold"] if rule.two_level else ["window_threshold"]
+    for name in names:
         grid = sorted(_THRESHOLDS, key=lambda value: abs(value - getattr(stage, name)))  # ties stay nearest
         trials = [stage._replace(**{name: value}) for value in grid]  # type: ignore[arg-type]
         results = [judge(oof, scores, rule, trial) for trial in trials]
@@ -66,7 +78,8 @@ def tune_thresholds(
 
 def retune(oof: OutOfFold, scores: Sequence[Scores], rule: PostProcessing, stage: Stage) -> tuple[Stage, float]:
     """A quick `tune_thresholds` for a blend that differs by one member from the one that `stage` was tuned for."""
-    blended, shifts = [average(scores, stage.weights)], _NEARBY if oof.decides else _NEARBY[:1]
+    blended = [average(scores, stage.weights)]
+    shifts = _NEARBY if oof.decides else _NEARBY[:1]
     trials = [
         Stage([1.0], stage.window_threshold + window, stage.species_threshold + species) for window, species in shifts
     ]
@@ -111,7 +124,7 @@ def starting_rule(oof: OutOfFold, fixed: dict) -> PostProcessing:
     )
     for name, value in idle.items():
         if getattr(rule, name) == value:
-            raise KitError(f"rule: {name}={value!r} does nothing for the metric {oof.metric}.")
+            raise KitError(f"rule: {name}={value!r} does nothing for the metric {oof.measure().label}.")
     return rule if oof.decides else rule.replace(two_level=False)
 
 
@@ -123,7 +136,8 @@ def tune_rule(oof: OutOfFold, members: Sequence[Member], weights: Sequence[float
         if not step.keys() & fixed.keys() and rule.replace(**step) != rule:
             score = fit(oof, members, rule.replace(**step), weights)[1]
             if score > best + smallest_gain(oof):
-                rule, best = rule.replace(**step), score
+                rule = rule.replace(**step)
+                best = score
     return rule
 
 
@@ -164,6 +178,6 @@ def cross_fit(oof: OutOfFold, make_blend: Callable[[OutOfFold], Blend]) -> np.nd
     return values
 
 
-def score_by_halves(oof: OutOfFold, values: np.ndarray, metric: str = "") -> float:
+def score_by_halves(oof: OutOfFold, values: np.ndarray, metric: str | OwnMetric = "") -> float:
     """The mean score of the two halves, whose scales differ after `cross_fit`. NaN with fewer than two files."""
     return float(pd.Series([oof.score(values, half[oof.file_of], metric) for half in halves(oof)], dtype=float).mean())

@@ -316,8 +316,8 @@ def test_short_label_rows_are_united_for_longer_windows(demo):
     longer = dataclasses.replace(demo, edition=demo.edition.replace(window_s=10), windows=rows)
     windows = longer.whole_windows()
     assert windows[["start", "end", "labels"]].to_numpy().tolist() == [[0, 10, ("a", "b")], [10, 20, ()]]
-    with pytest.raises(KitError, match="from 0 to 5 s is not one of the 3 s windows"):
-        dataclasses.replace(demo, edition=demo.edition.replace(window_s=3)).whole_windows()
+    with pytest.raises(KitError, match="from 1 to 6 s is not one of the 5 s windows"):
+        dataclasses.replace(demo, windows=rows.assign(start=rows["start"] + 1, end=rows["end"] + 1)).whole_windows()
 
 
 def test_runs_from_other_weights_are_other_members(demo, trained, tmp_path):
