@@ -53,6 +53,9 @@ def _copies(new: pd.DataFrame, old: pd.DataFrame) -> pd.Series:
     entry = catalogue + number
     of_class = number + " " + both["primary_label"]
     is_bare = catalogue.isna() & (number.astype(float) >= _OWN_COUNTS)
-    same_number = (entry.notna() & entry.duplicated()) | (is_bare & of_class.isin(of_class[entry.notna()]))
+    # XC123_song and XC123_call are pieces too, unless XC123 itself is there.
+    is_whole = entry.notna() & (both["id"].str.fullmatch(CATALOGUE) | (both.index < len(old)))
+    repeats_whole = entry.where(is_whole).duplicated().where(is_whole, entry.isin(entry[is_whole]))
+    same_number = repeats_whole | (is_bare & of_class.isin(of_class[entry.notna()]))
     same_bytes = both["path"].isin(identical_files(list(new["path"]), list(old["path"]))) | both["path"].duplicated()
     return (same_number | same_bytes)[len(old) :].set_axis(new.index)

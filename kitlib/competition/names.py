@@ -23,7 +23,14 @@ _OLD_AUDIOMOTH = re.compile(r"[56][0-9A-F]{7}\.WAV")  # Unix time in hexadecimal
 _SITE = re.compile(r"(?:(?P<swift>[^_]*[^\W\d_][^_]*)_V\d+|(?P<site>[^_]+?))(?:_0\+1|_[-_][01][-_])?[_ -]$")
 _COORDINATES = re.compile(r"([-+]?\d{1,2}\.\d{3,})[ ,]*([-+]?\d{1,3}\.\d{3,})")
 _OFFSET = re.compile(r"__|_\d+(\.\d+)?s?$")  # of a clip that was cut from the recording
-_CARD_FOLDER = re.compile(r"data|audio|wav|recordings|(sd|sd.?card|card)[-_ ]?\w?\d*", re.IGNORECASE)
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH = "|".join(f"{name[:3]}(?:{name[3:]})?" for name in _MONTHS.split())
+# Folders that sort one recorder's files, once their dates are taken out.
+_NO_SITE = re.compile(
+    rf"""data|audio|wav|recordings|audiomoth|to|\d\d[-_.]\d\d | \d{{0,2}}[-_\ ]?(?:{_MONTH})[-_\ ]?\d{{0,2}}
+        | (?:sd|sd.?card|card|day|night|week|visit|round|trip|session|deployment)[-_\ ]?[a-z]?\d*""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def recording_id(file: object) -> str:
@@ -93,14 +100,17 @@ def _site_before(stamp: re.Match[str]) -> str:
 
 
 def _site_folder(path: PurePosixPath, stamp: re.Match[str]) -> str:
-    """The nearest folder that is named for more than a date or a memory card."""
+    """The nearest folder that is named for more than a date, a visit or a memory card."""
     year = int(stamp["day"][:4])
     years = f"(?:{year - 1}|{year}|{year + 1})"
     day_first = rf"\d\d?[-_.]?\d\d?[-_.]?{years}"
     year_first = rf"{years}(?:[-_./]?\d\d){{0,2}}(?:[T_]\d{{6}}(?:Z|[-+]\d{{4}})?)?"
-    undated = re.sub(rf"(?<![^\W_])(?:{year_first}|{day_first})(?![^\W_])", "", path.parent.as_posix())
+    with_month = rf"\d{{0,2}}[-_ ]?(?i:{_MONTH})[-_ ]?\d{{0,2}}[-_, ]*{years}"
+    short = rf"{year % 100:02}[01]\d[0-3]\d"
+    dates = "|".join([with_month, year_first, day_first, short])
+    undated = re.sub(rf"(?<![^\W_])(?:{dates})(?![^\W_])", "", path.parent.as_posix())
     folders = [folder.strip(" ._-") for folder in undated.split("/")]
-    return next((folder for folder in reversed(folders) if folder and not _CARD_FOLDER.fullmatch(folder)), "")
+    return next((folder for folder in reversed(folders) if folder and not _NO_SITE.fullmatch(folder)), "")
 
 
 def _coordinates_after(stamp: re.Match[str]) -> str:

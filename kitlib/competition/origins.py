@@ -19,7 +19,7 @@ from kitlib.competition.folds import Fold, held_out
 from kitlib.competition.names import parse_soundscape_name, recording_id
 from kitlib.competition.reader import Competition, read_competition
 from kitlib.files.audio import audio_in
-from kitlib.files.storage import file_digest
+from kitlib.files.storage import content_sample, file_digest
 from kitlib.files.tables import folded
 
 Marks = frozenset[str]
@@ -81,8 +81,8 @@ class Origins:
             self.by_path[path] = frozenset({name, *place_marks(site, day)})
         self._paths = list(self.by_path)
         self._ids = {*recordings["id"], *soundscapes["id"]}
-        self._sites = set(soundscapes["site"]) - {""}
-        self._folded_sites = set(map(folded, self._sites))
+        self._sites = {folded(site): site for site in set(soundscapes["site"]) - {""}}
+        self._meanings: dict[str, set[str]] = {}
 
     def of(self, paths: Iterable[str]) -> Marks:
         """The marks of all these files together."""
@@ -96,15 +96,23 @@ class Origins:
         originals = identical_files(paths, self._paths)
         for path in paths:
             name = Path(path).relative_to(folder.parent).as_posix()
-            marks = self._by_name(name, label_of.get(path, ""))
-            marks |= {recording_id(path), recordist_mark(author_of.get(path, ""))}
+            sites = self._sites_in(name)
+            marks = self._by_name(name, sites, label_of.get(path, ""))
+            # Other recorders write the same name at the same time, so it keeps its site, as a soundscape's id does.
+            marks.add(recording_id(f"_soundscapes/{min(sites)}/{Path(path).name}" if sites else path))
+            marks.add(recordist_mark(author_of.get(path, "")))
             marks |= self.by_path.get(originals.get(path, path), frozenset())
             self.by_path[path] = frozenset(marks - {""})
 
     def inherit(self, seen: Marks) -> Marks:
         """What a teacher or an ancestor saw, with what the names of its recordings mean in this competition."""
         strangers = {mark for mark in seen - self._ids if not mark.startswith("<")}
-        return seen.union(*(self._by_name(f"{name}.wav", "") for name in strangers))
+        for name in strangers - self._meanings.keys():
+            file = f"{name}.wav"
+            self._meanings[name] = self._by_name(
+                file, self._sites_in(file) | {parse_soundscape_name(file)[0]} - {""}, ""
+            )
+        return seen.union(*(self._meanings[name] for name in strangers))
 
     def with_doubt(self, seen: Marks, source: Path) -> Marks:
         """Weights that learnt from another collection, and do not say who recorded it, may have heard any recordist."""
@@ -112,7 +120,7 @@ class Origins:
             return seen
         known = len(seen.intersection(self.recordings["id"]))
         catalogued_elsewhere = sum(bool(CATALOGUE.match(mark)) for mark in seen - self._ids)
-        if not any(group_marks(self.recordings)) or known > catalogued_elsewhere:
+        if not any(group_marks(self.recordings)) or known > min(catalogued_elsewhere, len(self.recordings) / 2):
             return seen
         print(f"{source} does not say whose recordings it learnt from, so only soundscapes can score what follows it.")
         return seen | {ANY_FOCAL}
@@ -125,43 +133,53 @@ class Origins:
             raise KitError(f"`seen` names no recording of {self.competition.folder}: {listing(sorted(names))}.")
         return marks
 
-    def _by_name(self, name: str, label: str) -> set[str]:
-        """The marks of the recordings and sites that a file's name, with its folders, speaks of."""
-        site, day, _ = parse_soundscape_name(name)
-        folders = [folder for folder in name.split("/")[:-1] if folded(folder) in self._folded_sites]
-        # One or two characters would turn up by chance.
-        words = {word for word in [*re.split(r"[\W_]", name), *re.split(r"[_/ .]", name)] if len(word) > 2}
-        sites = [*folders, *words & self._sites]
-        marks = set().union(*(place_marks(one, day) for one in [site, *sites]))
+    def _sites_in(self, name: str) -> set[str]:
+        """The recorder's prefix in a file's name, and the competition's sites that it or its folders mention."""
+        *folders, file = name.split("/")
+        sites = {self._sites[folded(folder)] for folder in folders if folded(folder) in self._sites}
+        if not CATALOGUE.search(file):
+            sites.update(self._site_words[span] for span in _spans(name) & self._site_words.keys())
+        return sites | {parse_soundscape_name(file)[0]} - {""}
+
+    def _by_name(self, name: str, sites: set[str], label: str) -> set[str]:
+        """The marks of the recordings and places that a file's name speaks of, given the `sites` that it is from."""
+        nearest_site, day, _ = parse_soundscape_name(name)
+        marks = set().union(*(place_marks(site, day) for site in sites or [nearest_site, ""]))
         marks.update(_catalogue_id(*found) for found in CATALOGUE.findall(name))
-        for path in self._sources(PurePosixPath(name).with_name(recording_id(PurePosixPath(name).name)), label):
-            marks |= self.by_path[path]
+        wanted = set().union(*(place_marks(site, "") for site in sites))
+        for path, site in self._sources(name, label):
+            if not wanted or not site or wanted & place_marks(site, ""):
+                marks |= self.by_path[path]
         return marks
 
-    def _sources(self, name: PurePosixPath, label: str) -> list[str]:
-        """The competition's files whose id is part of a name, or whose catalogue number stands in it."""
-        words = _words(str(name))
-        spans = ["/".join(words[first:last]) for last in range(len(words) + 1) for first in range(last)]
-        keys = {span for span in spans if len(span.replace("/", "")) >= _TELLING}
-        keys.update("/".join(_words(part)) for part in (name.name, name.name.rsplit("__", 1)[0]))
-        keys.update("/".join(_words(part)) for part in re.findall(r"^[^\W\d_][^\W_]*", name.name))
-        keys.update(f"{catalogue.lower()}/{number}" for catalogue, number in CATALOGUE.findall(str(name)))
-        for number in re.findall(r"\d+", CATALOGUE.sub("", name.name)):
-            keys.add(f"#{number}" if len(number) >= _TELLING else f"#{number} {label}")
-        return [path for key in keys for path in self._index.get(key, [])]
+    def _sources(self, name: str, label: str) -> list[tuple[str, str]]:
+        """The path and site of the competition's files whose id, time or catalogue number stands in a name."""
+        stem = recording_id(PurePosixPath(name).name)
+        keys = {span for span in _spans(name) if len(span.replace("/", "")) >= _TELLING}
+        keys.update(map(_key, [stem, stem.rsplit("__", 1)[0], *re.findall(r"^[^\W\d_][^\W_]*", stem)]))
+        keys.update(f"{catalogue.lower()}/{number}" for catalogue, number in CATALOGUE.findall(name))
+        # A number without its catalogue may be anybody's, so it counts only within its class.
+        keys.update(f"#{number} {label}" for number in re.findall(r"\d+", CATALOGUE.sub("", stem)))
+        return [source for key in keys for source in self._index.get(key, [])]
 
     @cached_property
-    def _index(self) -> dict[str, list[str]]:
-        """Paths by the words of their ids, by `#<catalogue number>`, and by `#<catalogue number> <class>`."""
-        index, recordings = defaultdict(list), self.recordings
-        for files in (recordings, self.competition.soundscapes):
-            for path, name in zip(files["path"], files["id"]):
-                index["/".join(_words(name.rpartition("/")[2]))].append(path)
-        for path, name, label in recordings[["path", "id", "primary_label"]].itertuples(index=False):
-            if found := CATALOGUE.match(name):
-                for key in (f"{found[1].lower()}/{found[2]}", f"#{found[2]}", f"#{found[2]} {label}"):
-                    index[key].append(path)
+    def _index(self) -> dict[str, list[tuple[str, str]]]:
+        """Paths and sites by the `_key` of their ids and times, and by `#<catalogue number> <class>`."""
+        index = defaultdict(list)
+        for path, name, site in self.competition.soundscapes[["path", "id", "site"]].itertuples(index=False):
+            for part in {name.rpartition("/")[2], *re.findall(r"\d{8}\D\d{6}", name)}:
+                index[_key(part)].append((path, site))
+        for path, name, label in self.recordings[["path", "id", "primary_label"]].itertuples(index=False):
+            found = CATALOGUE.match(name)
+            for key in {_key(name), *([_key(found[1] + found[2]), f"#{found[2]} {label}"] if found else [])}:
+                index[key].append((path, ""))
         return index
+
+    @cached_property
+    def _site_words(self) -> dict[str, str]:
+        """Sites by their `_key`, but for those that would turn up by chance: short ones, and Marsh in Marsh Warbler."""
+        of_classes = set().union(*(_spans(name) for names in self.competition.names.values() for name in names))
+        return {_key(site): site for site in self._sites.values() if len(site) > 2 and _key(site) not in of_classes}
 
 
 class Door:
@@ -216,19 +234,26 @@ def declared_marks(name: str) -> Marks:
 
 
 def identical_files(paths: Sequence[str], earlier: Sequence[str]) -> dict[str, str]:
-    """For each of `paths` that repeats a file before it byte for byte, that file. Only equal sizes are compared."""
+    """For each of `paths` that repeats a file before it byte for byte, that file."""
     if not paths:
         return {}
-    files = pd.Series([path for path in dict.fromkeys([*earlier, *paths]) if Path(path).is_file()], dtype=object)
-    sizes = files.map(lambda path: Path(path).stat().st_size)
-    suspects = files[sizes.duplicated(keep=False) & sizes.isin(sizes[files.isin(paths)])]
+    suspects = pd.Series([path for path in dict.fromkeys([*earlier, *paths]) if Path(path).is_file()], dtype=object)
+    for trait in (lambda path: Path(path).stat().st_size, content_sample):  # each dearer than the one before
+        traits = suspects.map(trait)
+        suspects = suspects[traits.duplicated(keep=False) & traits.isin(traits[suspects.isin(paths)])]
     originals = suspects.groupby(suspects.map(file_digest)).transform("first")
     return {path: original for path, original in zip(suspects, originals) if path != original}
 
 
-def _words(name: str) -> list[str]:
-    """Runs of letters and of digits, so that `XC123_0` and `xc 123` both hold `XC123`."""
-    return re.findall(r"\d+|[^\W\d_]+", folded(name))
+def _key(name: str) -> str:
+    """Its runs of letters and of digits, so that `XC123` and `xc 123` are one."""
+    return "/".join(re.findall(r"\d+|[^\W\d_]+", folded(name)))
+
+
+def _spans(name: str) -> set[str]:
+    """The `_key` of every stretch of a name."""
+    words = _key(name).split("/")
+    return {"/".join(words[first:last]) for last in range(len(words) + 1) for first in range(last)}
 
 
 def _catalogue_id(catalogue: str, number: str) -> str:

@@ -69,14 +69,20 @@ def file_version(path: StrPath) -> list[object]:
     path = Path(path).absolute()
     if not path.is_file():
         return [str(path)]
-    with suppress(OSError), path.open("rb", buffering=0) as file:  # reading it as audio names the fault
-        status = os.fstat(file.fileno())
+    status = path.stat()
+    return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, content_sample(path)]
+
+
+def content_sample(path: StrPath) -> str:
+    """A digest of four blocks of a file, from its start to its end. Empty if it cannot be read."""
+    with suppress(OSError), Path(path).open("rb", buffering=0) as file:  # reading it as audio names the fault
+        last = max(0, file.seek(0, os.SEEK_END) - _SAMPLE_BYTES)
         samples = b""
-        for quarter in range(4):
-            file.seek(quarter * max(0, status.st_size - _SAMPLE_BYTES) // 3)
+        for third in range(4):
+            file.seek(third * last // 3)
             samples += file.read(_SAMPLE_BYTES)
-        return [str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, fingerprint(samples)]
-    return [str(path)]
+        return fingerprint(samples)
+    return ""
 
 
 @contextmanager

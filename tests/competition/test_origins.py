@@ -11,7 +11,7 @@ import soundfile
 
 import kitlib
 from kitlib.competition.extras import with_extras
-from kitlib.competition.origins import ANY_FOCAL, Origins
+from kitlib.competition.origins import ANY_FOCAL, Origins, unseen
 from kitlib.competition.split import with_folds
 from kitlib.experiments.examples import build_dataset
 from kitlib.files.storage import read_document, write_document
@@ -56,7 +56,8 @@ def trained_on(split, folder, way_in, fold):
         "S02_rain.wav",
         "iNat123_0.wav",
         "xc 710001 part2.wav",
-        "710001_3.wav",
+        "s02rain.wav",
+        "20260102_050000_10.wav",
     ],
 )
 def test_a_file_trains_only_in_the_folds_that_train_on_its_origin(split, tmp_path, way_in, name):
@@ -65,7 +66,9 @@ def test_a_file_trains_only_in_the_folds_that_train_on_its_origin(split, tmp_pat
     assert trained_on(split, tmp_path, way_in, 1) == {"stranger.wav", Path(name).name}
 
 
-@pytest.mark.parametrize("name", ["123.wav", "N123.wav", "INAT123.wav", "710001.wav", "Strix-aluco-710001.wav"])
+@pytest.mark.parametrize(
+    "name", ["123.wav", "N123.wav", "710001_3.wav", "INAT123.wav", "710001.wav", "Strix-aluco-710001.wav"]
+)
 def test_a_download_of_a_held_out_recording_does_not_train(split, tmp_path, name):
     write(tmp_path, f"lowowl/{name}", "falwar/123.flac", "lowowl/XC123.wav")
     assert trained_on(split, tmp_path, "extra_dirs", 0) == {"123.flac", "XC123.wav"}
@@ -79,9 +82,35 @@ def test_a_renamed_copy_of_a_held_out_soundscape_does_not_train(split, tmp_path,
 
 
 def test_a_recorders_counter_and_the_pieces_of_a_recording_are_no_copies(split, tmp_path):
-    names = [*(f"240501_{number:04}.wav" for number in range(1, 6)), "XC9_1.wav", "XC9_2.wav"]
+    names = [
+        *(f"240501_{number:04}.wav" for number in range(1, 6)),
+        "XC9_1.wav",
+        "XC9_2.wav",
+        "XC8_song.wav",
+        "XC8_call.wav",
+    ]
     write(tmp_path / "lowowl", *names)
     assert trained_on(split, tmp_path, "extra_dirs", 0) == set(names)
+
+
+def test_a_site_inside_a_birds_name_and_a_number_in_a_noises_name_mean_nothing(split):
+    soundscapes = split.soundscapes.replace({"site": {"S02": "Falling"}})
+    origins = Origins(dataclasses.replace(split, soundscapes=soundscapes))
+    origins.trace(Path("/x"), ["/x/Synthetic Falling Warbler/a.wav", "/x/710001.wav"])
+    assert origins.of(["/x/Synthetic Falling Warbler/a.wav", "/x/710001.wav"]) == {"a", "710001"}
+
+
+def test_recorders_on_one_schedule_are_told_apart_by_their_folders(tmp_path):
+    write(
+        tmp_path,
+        "Jay/a.wav",
+        "Owl/b.wav",
+        *(f"train_soundscapes/{site}/20240501_053000.wav" for site in ("dune", "marsh")),
+    )
+    origins, clip = Origins(kitlib.read_competition(tmp_path)), "/noise/dune/20240501_053000__5.wav"
+    origins.trace(Path("/noise"), [clip])
+    seen = origins.inherit(origins.of([clip]) | {"pond/20240501_053000"})
+    assert list(unseen(origins.competition.soundscapes, seen)) == [False, True]
 
 
 @pytest.fixture

@@ -58,6 +58,14 @@ def test_recorders_names_give_site_day_and_time(name, site):
     assert recorded_at(name) == pd.Timestamp("2024-05-01 05:30")
 
 
+@pytest.mark.parametrize(
+    "folder",
+    ["May", "May2024", "2024-May", "01May2024", "240501", "05-01", "20240501_to_20240508", "week1", "Deployment_2"],
+)
+def test_a_folder_that_sorts_a_recorders_files_is_not_its_site(folder):
+    assert parse_soundscape_name(f"Mayfield/{folder}/20240501_053000.WAV")[0] == "Mayfield"
+
+
 def test_other_names_give_no_time():
     np.testing.assert_equal(parse_soundscape_name("7019_COR_20190904.ogg"), ("COR", "20190904", np.nan))
     np.testing.assert_equal(parse_soundscape_name("60123456.ogg"), ("", "", np.nan))

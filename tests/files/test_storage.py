@@ -1,8 +1,8 @@
 """Writing files: side by side, and onto a full disk."""
 
-import os
 import resource
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,11 +76,11 @@ def test_what_a_killed_writer_left_goes_with_its_folder(tmp_path):
 
 
 def test_another_card_with_the_same_name_size_and_time_is_scored_anew(demo, trained, tmp_path, monkeypatch):
-    card, found, status = tmp_path / "20240501_053000.WAV", [], None
+    card, found, statuses, stat = tmp_path / "20240501_053000.WAV", [], [], Path.stat
+    monkeypatch.setattr(Path, "stat", lambda path, **how: statuses[0] if path == card else stat(path, **how))
     for source in demo.soundscapes["path"][:2]:
         soundfile.write(card, soundfile.read(source, 160_000)[0], 32_000, format="WAV")
-        status = status or card.stat()
-        monkeypatch.setattr(os, "fstat", lambda _, status=status: status)  # FAT keeps no time of change
+        statuses.append(stat(card))  # the first stands for both: FAT keeps no time of change
         scores = kitlib.predict(trained / "runs/first", card, work_dir=tmp_path)
         found.append(scores.iloc[:, 3:].to_numpy())
     assert abs(found[0] - found[1]).max() > 0.1
