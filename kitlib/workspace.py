@@ -25,7 +25,7 @@ def open_workspace(
     Left empty, they are the attached competition and /kaggle/working on Kaggle, and elsewhere the generated demo
     and `./work`.
     """
-    work = _work_folder(work_dir)
+    work = work_folder(work_dir)
     competition = read_competition(_data_folder(data_dir, work), **(edition or {}))
     refuse_inside(work, competition.folder)
     work.mkdir(parents=True, exist_ok=True)
@@ -34,7 +34,7 @@ def open_workspace(
 
 def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Path]:
     """The bundle and the competition folder of the offline run: the attached ones on Kaggle, unless they are named."""
-    work = _work_folder("")
+    work = work_folder("")
     bundle = input_path(bundle_dir)
     if not bundle and mounts.on_kaggle():
         places = [place for folder in mounts.attached() for place in (folder, folder / "bundle")]
@@ -43,7 +43,8 @@ def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Pat
     return bundle or work / "bundle", _data_folder(data_dir, work)
 
 
-def _work_folder(work_dir: StrPath) -> Path:
+def work_folder(work_dir: StrPath) -> Path:
+    """The folder that `work_dir` names. It may not exist yet."""
     return Path(work_dir or (mounts.root() / "working" if mounts.on_kaggle() else "work")).expanduser().absolute()
 
 

@@ -38,7 +38,8 @@ class Checked:
 
 def checked(name: str, value: Any, hint: Any) -> Any:
     """`value` as its annotation `hint` asks for it, or an error that gives its `name`."""
-    form, parts = get_origin(hint), get_args(hint)
+    form = get_origin(hint)
+    parts = get_args(hint)
     if form is Annotated:
         return _number(name, value, *parts)
     if hint is Name:
@@ -49,6 +50,8 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         if not isinstance(value, list | tuple) or not (any_length or len(value) == len(parts)):
             raise KitError(f"{name} must be a list{'' if any_length else f' of {len(parts)}'}, not {value!r}.")
         return tuple(checked(f"each of {name}", item, parts[0]) for item in value)
+    if form is dict:
+        return {str(key): checked(f"{name}: {key}", item, parts[1]) for key, item in checked(name, value, dict).items()}
     if form is Literal:
         if isinstance(value, bool) and "on" in parts:
             return "on" if value else "off"  # papermill's YAML reads these words as booleans
@@ -65,6 +68,6 @@ def _number(name: str, value: Any, kind: type, low: float, high: float) -> float
         number = math.nan
     if not (low <= number <= high and math.isfinite(number) and kind(number) == number):
         start = "above 0" if 0 < low < 1e-9 else f"from {low:g}"
-        span = start + f" to {high:g}" * math.isfinite(high)
-        raise KitError(f"{name} must be a{' whole' * (kind is int)} number {span}, not {value!r}.")
+        span = f"{start} to {high:g}" if math.isfinite(high) else start
+        raise KitError(f"{name} must be a {'whole number' if kind is int else 'number'} {span}, not {value!r}.")
     return kind(number)

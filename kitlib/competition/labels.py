@@ -16,7 +16,7 @@ from kitlib.competition.species import ClassFinder
 from kitlib.files import audio
 from kitlib.files.annotations import length_of
 from kitlib.files.storage import relative_name
-from kitlib.files.tables import folded, read_table, refuse_cells, seconds
+from kitlib.files.tables import folded, refuse_cells, seconds
 
 
 def parse_labels(cells: Iterable[str], finder: ClassFinder) -> list[tuple[str, ...]]:
@@ -50,17 +50,17 @@ def label_matrix(labels: Iterable[Sequence[str]], classes: Sequence[str]) -> np.
 
 
 def read_windows(
-    folder: Path, edition: Edition, finder: ClassFinder, files: list[str], notes: list[str]
+    folder: Path, edition: Edition, table: pd.DataFrame | None, finder: ClassFinder, files: list[str], notes: list[str]
 ) -> pd.DataFrame:
     """The labelled windows: `file`, `start`, `end` (seconds) and `labels`, which is empty for no call.
 
-    They come from the edition's table of labels, and from the tables that lie beside the soundscapes `files`.
+    They come from the edition's `table` of labels, and from the tables that lie beside the soundscapes `files`.
     """
     path = folder / edition.labels_table
     soundscapes = folder / edition.soundscape_dir
     windows = _united(pd.DataFrame(columns=["file", "start", "end", "labels"]))
-    if path.exists():
-        windows = _listed_windows(path, edition, finder, files, notes)
+    if table is not None:
+        windows = _listed_windows(path, table, edition, finder, files, notes)
     grid_s = label_grid(windows, edition.window_s)
     if grid_s != edition.window_s:
         notes.append(
@@ -93,10 +93,9 @@ def _united(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _listed_windows(
-    path: Path, edition: Edition, finder: ClassFinder, files: list[str], notes: list[str]
+    path: Path, table: pd.DataFrame, edition: Edition, finder: ClassFinder, files: list[str], notes: list[str]
 ) -> pd.DataFrame:
-    if edition.form == "labels":
-        table = read_table(path, ["site", "audio_id", "seconds", "birds"])
+    if "seconds" in edition.label_columns:
         refuse_cells(table, "birds", table["birds"] == "", "is empty. Write nocall for a window with no call")
         ids = table["audio_id"].str.replace(r"[.,]0+$", "", regex=True)  # whole numbers that went through floats
         names = ids + "_" + table["site"]
@@ -107,7 +106,6 @@ def _listed_windows(
         refuse_cells(table, "seconds", start < 0, f"is not the end of a {row_s:g} s window")
         on_disk = {folded("_".join(Path(file).stem.split("_")[:2])): file for file in files}
     else:
-        table = read_table(path, ["filename", "start", "end", "primary_label"])
         names = table["filename"]
         cells = table["primary_label"]
         start = seconds(table, "start")

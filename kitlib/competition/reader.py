@@ -9,7 +9,8 @@ from typing import Any
 import pandas as pd
 
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.editions import SPECIES_FOLDERS, Edition, read_sample, read_scored_classes, recognise
+from kitlib.competition import coverage
+from kitlib.competition.editions import NAME_COLUMNS, SPECIES_FOLDERS, Edition, read_edition, read_scored_classes
 from kitlib.competition.folds import recordist_groups, soundscape_groups
 from kitlib.competition.labels import (
     audio_names,
@@ -23,9 +24,7 @@ from kitlib.competition.names import recording_id
 from kitlib.competition.species import BACKGROUND_NAMES, ClassFinder, is_negative
 from kitlib.files import audio
 from kitlib.files.storage import StrPath, relative_name
-from kitlib.files.tables import folded, numbers, read_table, refuse_cells
-
-_NAME_COLUMNS = ["common_name", "scientific_name", "class_name"]
+from kitlib.files.tables import folded, numbers, refuse_cells
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +43,7 @@ class Competition:
     windows : the labelled windows: `file`, `start`, `end` (seconds), `labels` (a tuple, empty for no call).
     backgrounds : in a folder per species, the recordings in Noise, Background, Other and Silence, which are no class.
     foreign_labels : the names in the tables that are outside the class list, each with where it stands.
-    notes : what was odd in the tables, and what was done about it.
+    notes : what was not used, what is not there, what was odd in the tables, and what was done about it.
     """
 
     folder: Path
@@ -69,7 +68,7 @@ class Competition:
     @property
     def takes_submissions(self) -> bool:
         """False for a folder of one's own recordings, which has nothing to score."""
-        return any((self.folder / name).exists() for name in ("sample_submission.csv", self.edition.test_dir))
+        return any((self.folder / name).exists() for name in (self.edition.sample_table, self.edition.test_dir))
 
     @property
     def names(self) -> dict[str, list[str]]:
@@ -101,7 +100,7 @@ class Competition:
     def __str__(self) -> str:
         layout = f"{self.edition.year} layout" if self.edition.year else "a folder per species"
         head = (
-            f"{self.folder} ({'synthetic, ' * self.synthetic}{layout}): {len(self.classes)} classes, "
+            f"{self.folder} ({'synthetic, ' if self.synthetic else ''}{layout}): {len(self.classes)} classes, "
             f"{len(self.recordings):,} recordings, {len(self.soundscapes):,} soundscapes "
             f"({self.soundscapes['labelled'].sum()} labelled)"
         )
@@ -111,18 +110,19 @@ class Competition:
 def read_competition(folder: StrPath, **settings: Any) -> Competition:
     """Read the tables of a BirdCLEF folder (2021 onward), or list a folder that has a sub-folder per species.
 
-    `settings` replace fields of the recognised `Edition`, such as `window_s`, `metric` or `time_limit_minutes`.
+    `settings` replace fields of the recognised `Edition`, such as `columns`, `window_s` or `time_limit_minutes`.
     """
     folder = Path(folder).expanduser().absolute()
     if not folder.is_dir():
         raise KitError(f"The data folder {folder} does not exist.")
-    sample = read_sample(folder)
-    notes: list[str] = []
-    edition = (recognise(folder, sample) or SPECIES_FOLDERS).replace(**settings)
-    table, backgrounds = (
-        (_read_train_table(folder, edition), []) if edition.year else _list_species_folders(folder, notes)
-    )
-    taxa = read_table(folder / "taxonomy.csv", ["primary_label"]) if (folder / "taxonomy.csv").exists() else table
+    recognised, sample = read_edition(folder, settings)
+    edition = recognised.replace(**settings)
+    tables = _read_tables(folder, edition, sample)
+    coverage.check_names(folder, edition, recognised, tables)
+    notes = coverage.unused(folder, edition, tables)
+    table, backgrounds = (_train_table(tables, edition), []) if edition.year else _list_species_folders(folder, notes)
+    taxa = tables.get(edition.taxonomy_table, table)
+    labels = tables.get(edition.labels_table)
     if sample is not None and edition.form == "columns":
         classes = [name for name in sample.columns if name != "row_id"]
     else:
@@ -130,14 +130,14 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
         classes = sorted({*taxa["primary_label"], *in_shared_folders} - {""})
     files = audio_names(folder / edition.soundscape_dir)
     if not classes:  # only the soundscapes' table is there
-        classes = sorted(set().union(*read_windows(folder, edition, ClassFinder({}), files, [])["labels"]))
+        classes = sorted(set().union(*read_windows(folder, edition, labels, ClassFinder({}), files, [])["labels"]))
     if not classes:
-        raise KitError(f"{folder} names no classes: {edition.train_table} is missing or empty.")
+        raise KitError(f"{folder} names no classes: {edition.train_table} is missing or empty. {' '.join(notes)}")
 
     taxonomy = _taxonomy(taxa, classes, edition)
     finder = ClassFinder(_names(taxonomy))
     recordings, foreign = _clean_recordings(table, folder, edition, finder, notes)
-    windows = read_windows(folder, edition, finder, files, notes)
+    windows = read_windows(folder, edition, labels, finder, files, notes)
     foreign |= dict.fromkeys(sorted(set().union(*windows["labels"]) - {*classes, *foreign}), edition.labels_table)
     soundscapes = describe_soundscapes(folder / edition.soundscape_dir, files, windows)
     if not edition.year:
@@ -150,15 +150,27 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
             "Each day or file of them is held out alone, so a run may be scored on a site that it trained on."
         )
     scored = read_scored_classes(folder) or classes
-    tables = recordings, taxonomy, soundscapes, windows
-    return Competition(folder, edition, classes, scored, *tables, backgrounds, foreign, notes)
+    if edition.year:
+        notes += coverage.lacking(folder, edition, tables, taxonomy, labelled=len(windows) > 0)
+    if sample is not None:
+        notes += coverage.row_id_notes(folder, edition, sample, scored)
+    cleaned = recordings, taxonomy, soundscapes, windows
+    return Competition(folder, edition, classes, scored, *cleaned, backgrounds, foreign, notes)
 
 
-def _read_train_table(folder: Path, edition: Edition) -> pd.DataFrame:
-    path = folder / edition.train_table
-    if not path.exists():
-        return pd.DataFrame(columns=["primary_label", "filename"], dtype=object)
-    table = read_table(path, ["primary_label", "filename"])
+def _read_tables(folder: Path, edition: Edition, sample: pd.DataFrame | None) -> dict[str, pd.DataFrame]:
+    """Those of the edition's tables that are there, by name."""
+    tables = {
+        edition.train_table: edition.read(folder, edition.train_table, ["primary_label", "filename"]),
+        edition.taxonomy_table: edition.read(folder, edition.taxonomy_table, ["primary_label"]),
+        edition.labels_table: edition.read(folder, edition.labels_table, edition.label_columns),
+        edition.sample_table: sample,
+    }
+    return {name: table for name, table in tables.items() if table is not None}
+
+
+def _train_table(tables: dict[str, pd.DataFrame], edition: Edition) -> pd.DataFrame:
+    table = tables.get(edition.train_table, pd.DataFrame(columns=["primary_label", "filename"], dtype=object))
     refuse_cells(table, "primary_label", table["primary_label"] == "", "is empty")
     return table
 
@@ -174,7 +186,9 @@ def _species_folders(folder: Path) -> list[Path]:
     if len(with_audio) < max(2, len(children) / 2):
         raise KitError(
             f"{folder} is not a competition folder: it has no sample_submission.csv, train.csv or "
-            "train_metadata.csv, and it is not a folder with audio directly in a sub-folder per species."
+            "train_metadata.csv, and it is not a folder with audio directly in a sub-folder per species. "
+            f"It has: {listing(sorted(path.name for path in folder.iterdir()), 20)}. "
+            "If its tables have other names, set train_table and sample_table in `edition`."
         )
     return children
 
@@ -183,7 +197,9 @@ def _list_species_folders(folder: Path, notes: list[str]) -> tuple[pd.DataFrame,
     """A folder per species as a training table, and its backgrounds."""
     children = _species_folders(folder)
     alone = ClassFinder({child.name: () for child in children if "," not in child.name})
-    rows, backgrounds, negatives = [], [], []
+    rows = []
+    backgrounds = []
+    negatives = []
     for child in children:
         names = [name.strip() for name in child.name.split(",") if name.strip()]
         # "Robin,Wren" is BirdNET's way to list two species, but "Warbler, Yellow" is one.
@@ -278,7 +294,7 @@ def _names(taxonomy: pd.DataFrame) -> dict[str, list[str]]:
 def _taxonomy(table: pd.DataFrame, classes: list[str], edition: Edition) -> pd.DataFrame:
     by_code = ClassFinder(dict.fromkeys(classes, ()))
     named = table.set_index(table["primary_label"].map(by_code.spell).rename("class"))
-    taxonomy = named[~named.index.duplicated()].reindex(index=classes, columns=_NAME_COLUMNS).astype(object).fillna("")
+    taxonomy = named[~named.index.duplicated()].reindex(index=classes, columns=NAME_COLUMNS).astype(object).fillna("")
     # Until 2024 every class was a bird.
     taxon = "Aves" if 0 < edition.year <= 2024 else "Unknown"
     taxonomy["class_name"] = [name.capitalize() or taxon for name in taxonomy["class_name"]]

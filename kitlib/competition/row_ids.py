@@ -70,7 +70,8 @@ class RowId:
         pattern = re.escape(pattern).replace(r"\{window\}", f"(?P<window>{_NUMBER})", 1).replace(r"\{window\}", _NUMBER)
         pattern = pattern.replace(r"\{file\}", "(?P<file>.+?)")
         pattern = pattern.replace(r"\{class\}", f"(?P<class>{'|'.join(map(re.escape, classes))})")
-        files, windows = set[str](), list[int]()
+        files = set[str]()
+        windows = list[int]()
         for row in rows:
             if not (match := re.fullmatch(pattern, row)):
                 return None
@@ -121,12 +122,12 @@ def settle(
         return found[0].row_id
     if (other_s := window_length(rows, window_s, classes)) != window_s:
         raise KitError(
-            f"{about} are those of {other_s:g} s windows, but the bundle was made for {window_s:g} s. "
-            f'Run 05_ensemble with edition={{"window_s": {other_s:g}}}, and pack again.'
+            f"{about} are those of {other_s:g} s windows, but window_s is {window_s:g}. "
+            f'Set edition={{"window_s": {other_s:g}}} in 05_ensemble and 07_package.'
         )
     raise KitError(
         f"{about} fit {f'several forms ({forms})' if found else 'no form that can be told from them'}. "
-        'Give theirs in 05_ensemble, as in edition={"row_id": "{file}_{start}"}, and pack again.'
+        'Give theirs in 05_ensemble and 07_package, as in edition={"row_id": "{file}_{start}"}.'
     )
 
 
@@ -174,7 +175,8 @@ def _templates(row: str, names: Collection[str]) -> Iterator[str]:
         if not match or (len(fields) == 1 and _CLOCK.search(row)):
             continue
         before, _, gap, *rest = match.groups()
-        numbers, literals = rest[::2], rest[1::2]
+        numbers = rest[::2]
+        literals = rest[1::2]
         for formats in ([""] * len(fields), map(_format_of, numbers)):
             parts = [f"{{{field}{spec}}}{literal}" for field, spec, literal in zip(fields, formats, literals)]
             yield f"{before}{{file}}{gap}{''.join(parts)}"

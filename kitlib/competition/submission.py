@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -15,13 +15,15 @@ from kitlib.competition.editions import Edition, read_sample, read_scored_classe
 from kitlib.competition.row_ids import RowId, settle
 
 _VISIBLE_SAMPLE_ROWS = 3
+_TEST_FOLDER = re.compile(r"(?<![a-z])(test|hidden|eval)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
     """What a competition wants back for its test `files`.
 
-    `classes` are the columns of the values, and `asked` those to submit, in order. `sample` holds the sample's row ids.
+    `classes` are the columns of the values, and `asked` those to submit, in order. `sample` holds the sample's row ids,
+    and `headings` its names for the kit's columns.
     """
 
     edition: Edition
@@ -29,18 +31,23 @@ class Form:
     asked: list[str]
     files: Sequence[Path] = ()
     sample: Sequence[str] = ()
+    headings: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_folder(
         cls, folder: Path, edition: Edition, classes: list[str], scored: list[str], files: Sequence[Path]
     ) -> "Form":
         """The form of the competition in `folder`, checked against what a bundle was made for."""
-        sample = read_sample(folder) if folder.is_dir() else None
-        if sample is None and not (folder / edition.test_dir).is_dir():
-            raise KitError(
-                f"{folder} is not a competition folder: it has no {edition.test_dir}/ or sample_submission.csv."
-            )
-        found = edition if sample is None else recognise(folder, sample) or edition
+        sample = read_sample(folder, edition)
+        if not (folder / edition.test_dir).is_dir():
+            if sample is None:
+                raise KitError(
+                    f"{folder} is not a competition folder: it has no {edition.test_dir}/ or {edition.sample_table}."
+                )
+            # The hidden run would take a renamed folder for an empty one, and submit the sample's rows.
+            if others := [path.name for path in folder.glob("*/") if _TEST_FOLDER.search(path.name)]:
+                raise KitError(f"{folder} has {listing(others)}, but no {edition.test_dir}. Set test_dir in `edition`.")
+        found = edition if sample is None else recognise(folder, sample, edition) or edition
         if found.form != edition.form:
             raise KitError(
                 f"The bundle was made for {edition.year}'s submission form, but {folder} has {found.year}'s."
@@ -56,7 +63,9 @@ class Form:
             raise KitError(
                 f"The bundle was made for other classes than {folder}. Only one has: {listing(sorted(strangers))}."
             )
-        return cls(edition, classes, asked, files, [] if sample is None else list(sample["row_id"]))
+        if sample is None:
+            return cls(edition, classes, asked, files)
+        return cls(edition, classes, asked, files, list(sample["row_id"]), sample.attrs["headings"])
 
     @cached_property
     def row_id(self) -> RowId:
@@ -108,7 +117,7 @@ class Form:
         if self._sample_is_full:
             blank = self._cells(filler[None]).iloc[0]
             table = table.reindex(self.sample).fillna(blank).astype(table.dtypes)
-        return table.rename_axis("row_id").reset_index()
+        return table.rename_axis("row_id").reset_index().rename(columns=self.headings)
 
     def gaps(self, scored: Mapping[Path, np.ndarray]) -> list[str]:
         """Where the rows of a full sample and the windows of the test files differ, in sentences."""
@@ -121,8 +130,9 @@ class Form:
             reading = self.row_id.read(self.sample, self.asked)
             if reading and abs((rows := max(reading.windows) + 1) - max(counts)) > 1:
                 raise KitError(
-                    f"sample_submission.csv has {rows} windows to a file, but the test files have {max(counts)} of "
-                    f'{self.edition.window_s:g} s. Give their length in 05_ensemble, as in edition={{"window_s": 3}}.'
+                    f"{self.edition.sample_table} has {rows} windows to a file, but the test files have "
+                    f"{max(counts)} of {self.edition.window_s:g} s. "
+                    'Give their length in 05_ensemble, as in edition={"window_s": 3}.'
                 )
         padded = set(self._row_ids(self._counts(scored)))
         computed = set(self._row_ids(counts))
@@ -155,8 +165,8 @@ class Form:
         named = self.row_id.read(self.sample, self.asked)
         if not named or 2 * len(named.files) >= len(self.files):
             raise KitError(
-                f"The rows of sample_submission.csv, such as {self.sample[0]}, match few or none of the test files. "
-                f"The first row of {self.files[0].name} would be {firsts[0]}."
+                f"The rows of {self.edition.sample_table}, such as {self.sample[0]}, match few or none of the test "
+                f"files. The first row of {self.files[0].name} would be {firsts[0]}."
             )
         return False
 

@@ -26,9 +26,9 @@ def out_of_fold(data_dir: StrPath = "", work_dir: StrPath = "", member: str = ""
     With `member`, the name of any run or member, it is that one's alone, under the blend's post-processing.
     Where no soundscape is labelled, a row is a held-out focal recording, mixed into a background.
     """
-    competition, work = workspace.open_workspace(data_dir, work_dir)
-    runs, blend = find_runs(workspace.run_folders([], work)), Blend.load(workspace.earlier_result("blend.json", work))
-    competition = dataclasses.replace(competition, edition=blend.edition)
+    blend = Blend.load(workspace.earlier_result("blend.json", workspace.work_folder(work_dir)))
+    competition, work = workspace.open_workspace(data_dir, work_dir, dataclasses.asdict(blend.edition))
+    runs = find_runs(workspace.run_folders([], work))
     if member:
         oof = predict_oof(competition, runs, work, members=[member])
         blend = Blend.of(competition, oof.members, blend.rule, blend.stages[0])

@@ -1,7 +1,9 @@
 """What is attached to a Kaggle session, under either of the two mount layouts."""
 
 import os
+import re
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from kitlib.base.errors import KitError, listing
@@ -9,6 +11,7 @@ from kitlib.files.storage import file_digest, fingerprint, read_document, relati
 
 # The newer layout. The older one has every input at input/<slug>.
 _PLACES = ("competitions/*/", "datasets/*/*/", "datasets/organizations/*/*/", "notebooks/*/*/", "models/*/*/")
+_SLUG = re.compile(r"birdclef(-plus)?-?20\d\d")
 
 
 def root() -> Path:
@@ -36,8 +39,10 @@ def attached() -> list[Path]:
 
 
 def competitions() -> list[Path]:
-    found = [folder for folder in attached() if (folder / "sample_submission.csv").exists()]
-    return [folder for folder in found if folder.parent.name == "competitions"] or found
+    """The newer layout tells them. In the older, they have a sample submission or a BirdCLEF's slug."""
+    return [folder for folder in attached() if folder.parent.name == "competitions"] or [
+        folder for folder in attached() if (folder / "sample_submission.csv").exists() or _SLUG.fullmatch(folder.name)
+    ]
 
 
 def only(found: list[Path], what: str, remedy: str) -> Path:
@@ -48,10 +53,10 @@ def only(found: list[Path], what: str, remedy: str) -> Path:
     return found[0]
 
 
-def tables_digest(competition: Path) -> str:
-    """Of the tables in a competition's folder that hold its labels."""
-    tables = [*competition.glob("train*.csv"), *competition.glob("taxonomy.csv")]
-    return fingerprint({path.name: file_digest(path) for path in tables})[:8]
+def tables_digest(competition: Path, renamed: Sequence[str] = ()) -> str:
+    """Of the tables in a competition's folder that hold its labels, followed by the names of the `renamed` ones."""
+    tables = [*competition.glob("train*.csv"), *(competition / name for name in ("taxonomy.csv", *renamed))]
+    return ",".join([fingerprint({path.name: file_digest(path) for path in tables if path.exists()})[:8], *renamed])
 
 
 def resolve(reference: str) -> Path:
@@ -59,9 +64,9 @@ def resolve(reference: str) -> Path:
 
     `slug@digest` is a competition that must have this `tables_digest`.
     """
-    if "@" in reference and "/" not in reference:
-        slug, _, digest = reference.partition("@")
-        if tables_digest(folder := resolve(slug)) != digest:
+    slug, _, digest = reference.partition("@")
+    if digest and "/" not in slug:
+        if tables_digest(folder := resolve(slug), digest.split(",")[1:]) != digest:
             raise KitError(
                 f"This notebook was staged from a local copy of {slug} whose tables differ from Kaggle's. Stage it "
                 f"with your changes as `corrections` and `extra_dirs`, and with {slug} in place of that folder."

@@ -13,7 +13,8 @@ import pandas as pd
 from kitlib.base.errors import KitError, listing
 from kitlib.files.storage import StrPath, write_text
 
-MAX_BYTES, MAX_ROWS = 1 << 30, 5_000_000
+MAX_BYTES = 1 << 30
+MAX_ROWS = 5_000_000
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 30
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")
@@ -23,7 +24,8 @@ class MissingColumn(KitError):
     """A table has no header with the columns that were asked for."""
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
+    """A column's name in lower case with underscores."""
     return re.sub(r"[\s-]+", "_", name.lower())
 
 
@@ -33,14 +35,14 @@ def read_table(
     keep_case: bool = False,
     free_text: bool = False,
     whole: bool = False,
-    column_name: Callable[[str], str] = _key,
+    column_name: Callable[[str], str] = column_key,
 ) -> pd.DataFrame:
     """Read a delimited UTF-8 table with every cell as text, as typed but for surrounding space.
 
     The header is the first line that has the `required` columns, under any separator and in any letter case.
     Column names come back in lower case with underscores, or as `column_name` spells them. With `keep_case` only the
     required ones do.
-    The index holds line numbers, and `attrs["path"]` the file, for error messages.
+    The index holds line numbers, and `attrs["path"]` the file, for error messages. `attrs["header"]` is as typed.
     With `free_text`, the remarks that Raven writes stop nothing: in the system's encoding, and with bare quotes.
     With `whole`, columns without a name stay, so that `update_table` can write all of it back.
     """
@@ -56,7 +58,8 @@ def read_table(
             )
             rows = {}
             for row in reader:
-                cells, line = [cell.strip().strip(bare) for cell in row], skipped + reader.line_num
+                cells = [cell.strip().strip(bare) for cell in row]
+                line = skipped + reader.line_num
                 if any(cells[len(typed) :]):
                     remedy = "Take the tab out of its cell" if bare else f"Quote cells with {separator!r}"
                     raise KitError(f"{path}, line {line}: more cells than the header has. {remedy}.")
@@ -77,7 +80,7 @@ def read_table(
     table = table.loc[:, table.columns != ""]
     if table.columns.has_duplicates:
         raise KitError(f"{path} has more than one column named {listing(table.columns[table.columns.duplicated()])}.")
-    table.attrs = {"path": str(path), "separator": separator, "header_line": skipped}
+    table.attrs = {"path": str(path), "separator": separator, "header_line": skipped, "header": typed}
     return table
 
 
@@ -89,16 +92,20 @@ def folded(name: str) -> str:
 def _find_header(
     path: Path, lines: Iterable[str], required: Sequence[str], column_name: Callable[[str], str]
 ) -> tuple[int, str, list[str]]:
-    fewest_missing = list(required)
+    near_misses = []
     for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
         for separator in _SEPARATORS:
             names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
             missing = [name for name in required if name not in map(column_name, names)]
             if not missing:
                 return number, separator, names
-            fewest_missing = min(fewest_missing, missing, key=len)
+            # The likeliest header lacks the fewest columns, and is the first line that is more than a title.
+            names = list(filter(None, names))
+            near_misses.append(((len(missing), len(names) < 2, number, -len(names)), missing, names))
+    _, missing, names = min(near_misses, default=((), list(required), []))
     raise MissingColumn(
-        f"{path} has no header with the column {listing(fewest_missing)} in its first {_TITLE_LINES} lines."
+        f"{path} has no header with the column {listing(missing)} in its first {_TITLE_LINES} lines. "
+        f"Its columns are: {listing(names, 20)}."
     )
 
 

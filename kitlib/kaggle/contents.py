@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kitlib.base.errors import KitError
 from kitlib.competition.downloads import metadata_files
+from kitlib.competition.editions import Edition
 from kitlib.ensemble.members import join_folds, named_groups
 from kitlib.files.annotations import annotated_files
 from kitlib.files.audio import find_audio
@@ -27,21 +28,24 @@ def folder_files(role: str, folder: Path) -> Files:
     return files
 
 
-def noise_files(folder: Path) -> Files:
+def noise_files(folder: Path, sample: str = Edition.sample_table) -> Files:
     """The audio of a folder, and its tables of calls. The folder's name may be a site's."""
     files = annotated_files(folder)
     tables = [table for by_table in files.values() for table in by_table]
-    return _below(f"noise/{folder.absolute().name}", folder, [*files, *tables])
+    return _below(f"noise/{folder.absolute().name}", folder, [*files, *tables], sample)
 
 
-def extra_files(folder: Path) -> Files:
+def extra_files(folder: Path, sample: str = Edition.sample_table) -> Files:
     """The audio of a folder, and the tables that may name its recordists. The folder's name may be a class's."""
-    return _below(f"extra/{folder.name}", folder, [*find_audio(folder), *metadata_files(folder)])
+    return _below(f"extra/{folder.name}", folder, [*find_audio(folder), *metadata_files(folder)], sample)
 
 
-def _below(prefix: str, folder: Path, paths: list[Path]) -> Files:
+def _below(prefix: str, folder: Path, paths: list[Path], sample: str) -> Files:
+    """A competition's audio is refused. It is known by its sample submission, which this edition calls `sample`."""
     around = {parent for path in paths for parent in path.resolve().parents}
-    if inside := [parent for parent in around if (parent / "sample_submission.csv").exists()]:
+    if inside := [
+        parent for parent in around for name in (sample, "sample_submission.csv") if (parent / name).exists()
+    ]:
         raise KitError(f"{folder} holds audio of the competition in {inside[0]}, which must not be uploaded.")
     folder = folder.parent if folder.is_file() else folder
     return {f"{prefix}/{path.relative_to(folder).as_posix()}": path for path in paths}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kitlib.base.errors import KitError
+from kitlib.competition.editions import Edition, read_edition
 from kitlib.competition.origins import declared_marks
-from kitlib.competition.reader import read_competition
 from kitlib.files import hub, mounts
 from kitlib.inference.run import Run
 from kitlib.kaggle import contents
@@ -32,6 +32,7 @@ class Inputs:
     kernels: list[str]
     datasets: list[str]
     internet: bool = False
+    edition: dict[str, Any] = field(default_factory=dict)  # the parameter, which describes `data_dir`
     models: list[str] = field(default_factory=list)
     competitions: list[str] = field(default_factory=list)
     uploads: list[Dataset] = field(default_factory=list)
@@ -59,20 +60,22 @@ class Inputs:
         if not _PATH_NAMES.fullmatch(name) or value in self.settled or (value.startswith("hf://") and self.internet):
             return value
         path = hub.download(value) if value.startswith("hf://") else Path(value).expanduser()
-        if name in ("data_dir", "competition_dirs", "extra_dirs") and (slug := self._competition(value, path)):
+        if name in ("data_dir", "competition_dirs", "extra_dirs") and (slug := self._competition(name, value, path)):
             return slug
         return self._copy(name, path) if path.exists() else self._attach(name, value)
 
-    def _competition(self, value: str, path: Path) -> str:
+    def _competition(self, name: str, value: str, path: Path) -> str:
         """A slug, or a local copy, whose labels Kaggle's must equal. Empty for anything else."""
-        is_copy = (path / "sample_submission.csv").exists()
-        slug = read_competition(path).edition.slug if is_copy else value
+        settings = self.edition if name == "data_dir" else {}
+        is_copy = (path / settings.get("sample_table", Edition.sample_table)).exists()
+        slug = read_edition(path, settings)[0].replace(**settings).slug if is_copy else value
         if not re.fullmatch(r"[a-z0-9-]+", slug) or (
             path.exists() and not is_copy and not value.startswith("birdclef-")
         ):
             return ""
         self.competitions.append(slug)
-        return f"{slug}@{mounts.tables_digest(path)}" if is_copy or any(path.glob("train*.csv")) else slug
+        renamed = [settings[key] for key in ("train_table", "labels_table", "taxonomy_table") if key in settings]
+        return f"{slug}@{mounts.tables_digest(path, renamed)}" if is_copy or any(path.glob("train*.csv")) else slug
 
     def _attach(self, name: str, value: str) -> str:
         if (
@@ -107,10 +110,11 @@ class Inputs:
             return f"{self.upload(name, files)}/{place}"
         if name == "pseudo_labels":
             return self.upload(name, contents.folder_files(name, path))
+        sample = self.edition.get("sample_table", Edition.sample_table)
         if name == "noise_dir":
-            return self.upload("noise", contents.noise_files(path))
+            return self.upload("noise", contents.noise_files(path, sample))
         if name == "extra_dirs":
-            return f"{self.upload('extra', contents.extra_files(path.absolute()))}/extra/{path.absolute().name}"
+            return f"{self.upload('extra', contents.extra_files(path.absolute(), sample))}/extra/{path.absolute().name}"
         raise KitError(f"{name}={path} is on this machine only. Give the owner/slug of a Kaggle dataset or notebook.")
 
     def _teacher(self, value: str) -> str:

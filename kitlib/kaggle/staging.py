@@ -64,19 +64,20 @@ def stage(
     declared = notebook.metadata.get("kitlib", {})
     known = defaults(notebook)
     values = known | convert_all(parameters, known)
-    inputs = Inputs(project / "work" / "staged", user, list(after), list(attach), internet)
+    edition = values.get("edition") or {}
+    inputs = Inputs(project / "work" / "staged", user, list(after), list(attach), internet, edition)
     work = Path(values.get("work_dir") or project / "work").expanduser()
     if values.get("work_dir") and not work.is_relative_to("/kaggle"):  # what is in it may travel; its path does not
         if not work.is_dir():
             raise KitError(f"{work} does not exist. Leave work_dir empty: on Kaggle it is /kaggle/working.")
         values["work_dir"] = ""
     if "data_dir" in values:
-        values["data_dir"] = values["data_dir"] or (values.get("edition") or {}).get("slug", Edition.slug)
+        values["data_dir"] = values["data_dir"] or edition.get("slug", Edition.slug)
     for name in ("variations", "rounds"):
         if "notebook" in values and values.get(name, "") is None:
             raise KitError(f"{path} computes its {name}, so what they need is not known. Write them out, or use -p.")
     if declared.get("variations_as_time_allows"):
-        values["variations"] = _affordable_variations(values)
+        values["variations"] = _affordable_variations(values, edition)
     trains = {"recipe", "max_minutes"} <= set(values)
     recipes = _prepare_training(values, path, inputs, work) if trains else []
     changed = {name: value for name, value in _send(values, inputs, work).items() if value != known[name]}
@@ -195,10 +196,12 @@ def _send_training_notebook(values: dict[str, Any], path: Path, inputs: Inputs, 
     return known
 
 
-def _affordable_variations(values: dict[str, Any]) -> dict[str, Any]:
+def _affordable_variations(values: dict[str, Any], edition: dict[str, Any]) -> dict[str, Any]:
     """Those of the quickstart's members that it can have time for. The others' weights need not travel."""
     sizes = {EDITIONS[year].slug: size for year, size in _RECORDINGS.items()}
     data = Path(values["data_dir"]).expanduser()
-    recordings = len(read_competition(data).recordings) if data.is_dir() else sizes.get(values["data_dir"], 0)
+    recordings = (
+        len(read_competition(data, **edition).recordings) if data.is_dir() else sizes.get(values["data_dir"], 0)
+    )
     affordable = workspace.affordable_runs(min(values["max_minutes"] or 10, workspace.SESSION_MINUTES), recordings)
     return dict(list(values["variations"].items())[: max(1, affordable)])
