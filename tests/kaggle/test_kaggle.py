@@ -181,7 +181,7 @@ def test_names_that_kaggle_refuses_are_the_users_own_again_there(mount, kaggle, 
     publishing._upload(inputs.uploads[0])
     for name, content in kaggle.datasets[reference]["files"].items():
         (mount("datasets", reference, name) / name).write_bytes(content)
-    there = workspace.input_path(reference) / "noise"
+    there = workspace.input_path(reference) / "noise/mine"
     assert {path.relative_to(there).as_posix(): path.read_text() for path in there.rglob("*.wav")} == dict(
         zip(names, names)
     )
@@ -430,7 +430,7 @@ def test_an_outside_model_comes_from_a_file_a_hub_or_kaggle(project, mount, monk
     assert [entry["model"] for entry in parameters["outside"].values()] == [f"{model.id}/model.onnx"] * 2
     onnxruntime.InferenceSession((model.folder / "model.onnx").read_bytes())  # it needs no other file
     assert metadata["model_sources"] == ["google/birds/tensorFlow2/perch_v2/1"]
-    assert metadata["dataset_sources"][3:] == ["you/labels"] and parameters["outside"]["local"]["seen"] == ["a.ogg"]
+    assert metadata["dataset_sources"][3:] == ["you/labels"] and parameters["outside"]["local"]["seen"] == ["a"]
     mount("models", "google/birds", "tensorflow2/perch_v2/1/assets/labels.csv")
     assert workspace.input_path(parameters["outside"]["local"]["labels"]).is_file()
 
