@@ -81,7 +81,7 @@ def train(
     processes : distributed processes on this machine. By default one per GPU.
     model : `(n_classes)` to a module from waveforms (batch, samples) at 32 kHz to logits (batch, classes).
     predictor : `(bands, outputs)` to a module from (batch, 1, bands, frames) to (batch, outputs, rows, steps).
-    loss : `(logits, targets)` to a value per example.
+    loss : `(logits, targets)` to a value per example, per target, or for the whole batch.
     augmentation : `(waves, targets)` to new ones, after the recipe's own.
     callback : is given each row of the history as it is made.
     same_code : your word that your own parts do what they did for the stored run, where the kit cannot tell.

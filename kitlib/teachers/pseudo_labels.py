@@ -103,7 +103,8 @@ class PseudoLabels:
         parts = {"": self} | {f"-{fold}": labels for fold, labels in self.by_fold.items()}
         with atomic_folder(folder, "pseudo") as scratch:
             arrays: dict = {f"targets{suffix}": labels.targets.astype(np.float16) for suffix, labels in parts.items()}
-            files, times = self.windows["file"].to_numpy(str), self.windows[["start", "end"]].to_numpy(float)
+            files = self.windows["file"].to_numpy(str)
+            times = self.windows[["start", "end"]].to_numpy(float)
             np.savez(scratch / "labels.npz", files=files, times=times, **arrays)
             write_manifest(scratch, "pseudo", self._manifest())
 
@@ -188,21 +189,26 @@ def label_soundscapes(
     cap: float = 1.0,
     most_files: int | None = None,
 ) -> PseudoLabels:
-    power, cap = None if power is None else checked("power", power, Positive), checked("cap", cap, Positive)
-    unlabelled, window_s = competition.soundscapes[~competition.soundscapes["labelled"]], competition.edition.window_s
+    power = None if power is None else checked("power", power, Positive)
+    cap = checked("cap", cap, Positive)
+    unlabelled = competition.soundscapes[~competition.soundscapes["labelled"]]
+    window_s = competition.edition.window_s
     if most_files is not None:
         unlabelled = seeded_sample(unlabelled, checked("most_files", most_files, Count)).sort_index()
     files = dict(zip(unlabelled["path"], unlabelled["file"]))
     runs = list(dict.fromkeys(run for group in by_fold.values() for run in group.runs))
-    durations, values = dict[str, float](), {fold: list[np.ndarray]() for fold in by_fold}
+    durations: dict[str, float] = {}
+    values = {fold: list[np.ndarray]() for fold in by_fold}
     for path, timelines in stored_timelines(dict.fromkeys(files, runs), work_dir, window_s):
         durations[files[path]] = timelines[runs[0]].duration_s
         for fold, group in by_fold.items():
             values[fold].append(group.probabilities(path, timelines).astype(np.float32))
     if not durations:
         raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")
-    windows, settings = window_places(durations.items(), window_s), [power, cap, most_files]
-    source, labels = fingerprint([by_fold["all"].family, settings]), {}
+    windows = window_places(durations.items(), window_s)
+    settings = [power, cap, most_files]
+    source = fingerprint([by_fold["all"].family, settings])
+    labels = {}
     for fold, group in by_fold.items():
         targets = sharpen(np.concatenate(values.pop(fold)), power, cap).astype(np.float16)
         origin = fingerprint(

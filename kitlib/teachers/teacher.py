@@ -146,7 +146,8 @@ class TeacherOutputs:
         """The embeddings are those of the first run that has any; zeros, which teach nothing, if none has."""
         with_embeddings = [run for run in teachers.runs if run.spec.embedding or not run.spec.is_outside]
         readers = [run.embedder for run in with_embeddings[:1]]
-        window_s, columns = teachers.blend.edition.window_s, [teachers.blend.classes.index(name) for name in classes]
+        window_s = teachers.blend.edition.window_s
+        columns = [teachers.blend.classes.index(name) for name in classes]
         teacher = cls(window_s, {}, {}, np.isin(classes, teachers.known_classes))
         for path, timelines in stored_timelines(dict.fromkeys(paths, teachers.runs + readers), work_dir, window_s):
             logits = logit(teachers.probabilities(path, timelines)[:, columns]).clip(-20, 20).astype(np.float16)
@@ -165,7 +166,7 @@ class TeacherOutputs:
     @cached_property
     def mean_direction(self) -> np.ndarray:
         """What all embeddings share says nothing of a recording, and would be most of what a student learns."""
-        return np.mean([_unit(own).mean(axis=0) for own in self.embeddings.values()], axis=0)
+        return np.mean([_unit(windows).mean(axis=0) for windows in self.embeddings.values()], axis=0)
 
     def targets_for(self, path: str, start_s: float, end_s: float) -> tuple[np.ndarray, np.ndarray]:
         """The embedding, of length 1, and the soft labels of an excerpt: its windows' by how much it has of each."""
@@ -173,7 +174,8 @@ class TeacherOutputs:
             return 0 * self.mean_direction, np.zeros(1)
         starts = np.arange(len(self.embeddings[path])) * self.window_s
         overlaps = (np.minimum(starts + self.window_s, end_s) - np.maximum(starts, start_s)).clip(min=0)
-        rows, shares = np.flatnonzero(overlaps), overlaps[overlaps > 0] / max(1e-9, overlaps.sum())
+        rows = np.flatnonzero(overlaps)
+        shares = overlaps[rows] / max(1e-9, overlaps.sum())
         embedding = _unit(shares @ (_unit(self.embeddings[path][rows]) - self.mean_direction))
         return embedding, shares @ expit(self.logits[path][rows].astype(np.float32)) * self.known
 

@@ -24,7 +24,7 @@ from kitlib.training.checkpoint import Checkpoint
 from kitlib.training.clock import Clock
 from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
-from kitlib.training.losses import Loss, held_out_scores, ignoring_unknown
+from kitlib.training.losses import Loss, held_out_scores, mean_loss
 from kitlib.training.student import Student
 from kitlib.training.wiring import check_wiring
 
@@ -67,7 +67,7 @@ class Trainer:
         learner.to(world.device).train()
         if world.device.type != "cuda":
             speed.tune_for_cpu(model)
-        check_wiring(learner, self.batch_loss, loader.batch(0))
+        check_wiring(learner, self.batch_loss, loader.batch(0, 0, world.size))
         self.optimizer = make_optimizer(learner, model.body_parameters(), self.recipe)
         self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
         self.average = WeightAverage(model, self.recipe.average_weights) if self.recipe.average_weights else None
@@ -101,8 +101,7 @@ class Trainer:
             else:
                 logits, further_loss = learner(waves), 0
         copies = len(logits) // len(waves)  # multi-sample dropout
-        losses = ignoring_unknown(self.loss, logits, targets.repeat(copies, 1))
-        return (losses * batch.weights.repeat(copies)).mean() + further_loss
+        return mean_loss(self.loss, logits, targets.repeat(copies, 1), batch.weights.repeat(copies)) + further_loss
 
     def step(self, batch: Batch) -> Tensor:
         """One update. Returns the loss, without waiting for it."""
@@ -225,7 +224,9 @@ class Trainer:
                 logits += [model(waves) for waves in batch.waves.chunk(4)]
             targets.append(batch.targets)
         self.model.train()
-        return held_out_scores(self.loss, torch.cat(logits), torch.cat(targets)) if logits else (None, None)
+        if not logits:
+            return None, None
+        return held_out_scores(self.loss, torch.cat(logits), torch.cat(targets), self.recipe.batch_size)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.world.device.type, self.precision, self.precision is not None, cache_enabled=False)

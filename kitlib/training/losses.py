@@ -1,4 +1,4 @@
-"""Losses: logits and targets (batch, classes) to one value per example."""
+"""Losses: logits and targets (batch, classes) to a value per example, per target, or for the whole batch."""
 
 import math
 from collections.abc import Callable
@@ -41,8 +41,19 @@ def ignoring_unknown(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:
     return loss(logits.masked_fill(targets.isnan(), -30), targets.nan_to_num())
 
 
-def held_out_scores(loss: Loss, logits: Tensor, targets: Tensor) -> tuple[float | None, float | None]:
+def mean_loss(loss: Loss, logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    """`weights` (batch,) scale each example's gradient, so they act on a loss of the whole batch too."""
+    weighted = logits.detach().lerp(logits, weights[:, None])
+    return ignoring_unknown(loss, weighted, targets).mean()
+
+
+def held_out_scores(loss: Loss, logits: Tensor, targets: Tensor, batch_size: int) -> tuple[float | None, float | None]:
     """The mean loss and the macro AUC; None where there is nothing to judge."""
+    if not len(logits):
+        return None, None
+    # In batches of mixed classes, as in training: a loss over pairs would not fit thousands of clips into memory.
+    count = math.ceil(len(logits) / batch_size)
+    batches = [slice(first, None, count) for first in range(count)]
+    total = sum(loss(logits[rows], targets[rows]).mean().item() * len(logits[rows]) for rows in batches)
     auc = macro_auc(targets.cpu().numpy() > 0, logits.cpu().numpy())
-    mean_loss = loss(logits, targets).mean().item() if len(logits) else None
-    return mean_loss, None if math.isnan(auc) else auc
+    return total / len(logits), None if math.isnan(auc) else auc

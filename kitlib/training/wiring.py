@@ -12,9 +12,8 @@ from kitlib.training.student import Student
 
 
 def check_wiring(learner: nn.Module, batch_loss: Callable[[nn.Module, Batch], Tensor], batch: Batch) -> None:
-    """Try a copy on two examples. Unused weights are frozen, or several GPUs would wait for their gradients."""
+    """Try a copy on one batch. Unused weights are frozen, or several GPUs would wait for their gradients."""
     trial = copy.deepcopy(learner)
-    batch = Batch(*(part[:2] for part in batch))
     loss = batch_loss(trial.train(), batch)
     if not loss.isfinite():
         raise KitError(f"The loss of the first batch is {loss.item()}. Check the loss and the augmentation.")

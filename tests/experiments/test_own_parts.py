@@ -111,3 +111,23 @@ def test_an_edit_that_the_trial_cannot_see_is_asked_about():
     assert (
         doubt(*(describe_parts({"loss": loss}, BRIEF, 3)["loss"] for loss in (first, second))) == "has another source"
     )
+
+
+def test_an_examples_weight_acts_whatever_the_shape_of_the_loss():
+    logits = torch.randn(3, 3, requires_grad=True)
+    weights = torch.tensor([0, 0.5, 2])
+    [expected] = torch.autograd.grad((losses.bce(logits, torch.eye(3)) * weights).mean(), logits)
+    for loss in (losses.bce, nn.BCEWithLogitsLoss(), nn.BCEWithLogitsLoss(reduction="none")):
+        [gradient] = torch.autograd.grad(losses.mean_loss(loss, logits, torch.eye(3), weights), logits)
+        torch.testing.assert_close(gradient, expected)
+
+
+def test_a_loss_over_pairs_only_ever_gets_whole_batches(demo, tmp_path):
+    sizes = set()
+
+    def loss(logits, targets):
+        sizes.add(len(logits))
+        return (logits[targets < 0.5][:, None] - logits[targets >= 0.5]).sigmoid().mean()
+
+    run = kitlib.train(demo, BRIEF.replace(validation_clips=12), tmp_path / "run", loss=loss)
+    assert sizes == {4} and 0 < run.history["validation_loss"].item() < 1
