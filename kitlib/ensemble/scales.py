@@ -22,7 +22,7 @@ def logit_spreads(competition: Competition, runs: dict[str, Run], work_dir: StrP
     Networks that were trained with one loss are calibrated alike, and are averaged as they are.
     """
     kinds = {
-        run.digest if run.spec.output else run.info["custom"].get("loss", run.info["recipe"]["loss"])
+        run.digest if run.spec.output else run.info["custom"].get("loss", {}).get("source", run.info["recipe"]["loss"])
         for run in runs.values()
     }
     if len(kinds) < 2:
