@@ -129,7 +129,7 @@ def search(
     report["minutes"] = [seconds * minutes_per_second for seconds in _costs(members)]
     if tuned.members:
         blend = dataclasses.replace(blend, calibration=calibrate(oof, tuned))
-        report |= _oof_score(oof, make_blend, untuned, by_hand, source, notes)
+        report |= _oof_score(oof, blend, make_blend, untuned, by_hand, source, notes)
         if callable(oof.metric) and report["score"] is None and oof.truth.any():
             raise KitError(f"{report['metric']} gives NaN on {oof}. It must skip the classes that have no positives.")
     stored: dict = {"site_species": oof.site_species, "call_rates": oof.call_rates, "postprocess": source}
@@ -204,6 +204,7 @@ def _stage(oof: OutOfFold, tuned: Blend, prefix: list[Member], chosen: Weights) 
 
 def _oof_score(
     oof: OutOfFold,
+    blend: Blend,
     make_blend: Callable[[OutOfFold], Blend],
     untuned: PostProcessing,
     by_hand: dict[str, float],
@@ -219,7 +220,9 @@ def _oof_score(
         how = "each half scored by a search on the other"
     if source:
         notes.append(f"That is with your postprocess. Without it: {judge(values):.3f}.")
-        changed = apply_step(from_source(source), oof.table(values), oof.competition.classes)
+        scored = [member for member in blend.members if member in oof.timelines]
+        alone = {member.name: blend.answer([oof.scores(member, blend.rule)]) for member in scored}
+        changed = apply_step(from_source(source), oof.table(values), oof.competition.classes, alone)
         values = changed > 0.5 if oof.decides else changed
     return {"score": None if math.isnan(score := judge(values)) else score, "scored_on": f"{oof}, {how}"}
 

@@ -47,7 +47,8 @@ def write_submission(
 
     The limit is the edition's unless given, and counts from `started` (by `time.monotonic`) or from now.
     An empty test folder gives a dry run, and a file with the sample's rows.
-    `postprocess` is your own last step: from a table like `out_of_fold`'s to a new one.
+    `postprocess` is your own last step: from a table like `out_of_fold`'s to a new one. It may also take
+    `members`: by name, such a table for each member that the time allowed.
     """
     started = started or time.monotonic()
     folder = Path(data_dir).expanduser()
@@ -96,7 +97,7 @@ def write_submission(
     table = _save(form.table(values), output)
     if postprocess and values:
         try:
-            table = _save(form.table(_after_step(blend, values, postprocess, deadline - time.monotonic())), output)
+            table = _save(form.table(_after_step(blend, scored, postprocess, deadline - time.monotonic())), output)
         except KitError as error:  # a hidden run that fails has no score at all
             alarms.append(f"{error} The submission is without it.")
     _report(blend, scored, failures, len(files), time.monotonic() - started, alarms)
@@ -110,19 +111,24 @@ def answers(blend: Blend, scored: dict[Path, list[Scores]]) -> dict[Path, np.nda
     """Each scored file's values, from the members that all files have."""
     if not scored:
         return {}
-    files = sorted(scored)
-    members = [Scores.join(by_file) for by_file in zip(*map(scored.__getitem__, files))]
-    return dict(zip(files, np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
+    members = _joined(scored)
+    return dict(zip(sorted(scored), np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
 
 
-def _after_step(blend: Blend, values: dict[Path, np.ndarray], step: OwnStep, left_s: float) -> dict[Path, np.ndarray]:
-    """What a user's step makes of `values` in the time that is left. A second is taken from the reserve if need be."""
-    counts = [len(windows) for windows in values.values()]
-    table = window_table(np.concatenate(list(values.values())), values, counts, blend.edition, blend.classes)
-    result = TimedStep(step, table, blend.classes).values(max(1, left_s))
+def _joined(scored: dict[Path, list[Scores]]) -> list[Scores]:
+    return [Scores.join(by_file) for by_file in zip(*(scored[file] for file in sorted(scored)))]
+
+
+def _after_step(blend: Blend, scored: dict[Path, list[Scores]], step: OwnStep, left_s: float) -> dict[Path, np.ndarray]:
+    """The `answers` after a user's step, in the time that is left. A second is taken from the reserve if need be."""
+    members = _joined(scored)
+    counts = members[0].counts
+    table = window_table(blend.answer(members), sorted(scored), counts, blend.edition, blend.classes)
+    alone = {member.name: blend.answer([scores]) for member, scores in zip(blend.members, members)}
+    result = TimedStep(step, table, blend.classes, alone).values(max(1, left_s))
     if blend.edition.wants_decisions:
         result = result > 0.5
-    return dict(zip(values, np.split(result, np.cumsum(counts)[:-1])))
+    return dict(zip(sorted(scored), np.split(result, counts.cumsum()[:-1])))
 
 
 def _rehearse(blend: Blend, files: Sequence[Path], step: OwnStep) -> TimedStep:
@@ -130,7 +136,8 @@ def _rehearse(blend: Blend, files: Sequence[Path], step: OwnStep) -> TimedStep:
     edition = blend.edition
     count = count_windows(edition.test_file_s, edition.window_s)
     values = np.random.default_rng(0).random((len(files) * count, len(blend.classes)))
-    return TimedStep(step, window_table(values, files, [count] * len(files), edition, blend.classes), blend.classes)
+    table = window_table(values, files, [count] * len(files), edition, blend.classes)
+    return TimedStep(step, table, blend.classes, {member.name: values for member in blend.members})
 
 
 def _workers(bundle: Bundle, files: int) -> contextlib.closing[Workers]:
@@ -188,10 +195,9 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep
     if not scored:
         cause = listing_causes(failures) if failures else "the time limit ran out"
         raise KitError(f"The dry run scored no file: {cause}.")
-    values = answers(bundle.blend, scored)
     if postprocess:
         allowed_s = _STEP_SHARE * available_s
-        _after_step(bundle.blend, values, postprocess, allowed_s)  # so that a fault in it shows before the hidden run
+        _after_step(bundle.blend, scored, postprocess, allowed_s)  # so that a fault in it shows before the hidden run
         numbered = zip(range(edition.test_files), itertools.cycle(files))
         trial = _rehearse(bundle.blend, [Path(f"{number}_{file.name}") for number, file in numbered], postprocess)
         if not trial.ends_within(allowed_s):

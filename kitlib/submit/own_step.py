@@ -6,7 +6,7 @@ import os
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -17,7 +17,8 @@ from kitlib.competition.editions import Edition
 from kitlib.competition.names import below_soundscapes, parse_soundscape_name
 from kitlib.files.storage import StrPath
 
-OwnStep = Callable[[pd.DataFrame], pd.DataFrame]
+OwnStep = Callable[..., pd.DataFrame]  # (table) or (table, members)
+ByMember = Mapping[str, np.ndarray]  # each one's own (windows, classes) values
 
 
 def window_table(
@@ -43,14 +44,24 @@ def window_table(
         for stem, name, (site, _, hour), count in zip(unique, names, places, counts)
         for window in range(count)
     ]
-    table = pd.DataFrame(rows, columns=["row_id", "file", "site", "hour"])
-    return pd.concat([table, pd.DataFrame(values, columns=classes, dtype=float)], axis=1)
+    return _beside(pd.DataFrame(rows, columns=["row_id", "file", "site", "hour"]), values, classes)
 
 
-def apply_step(step: OwnStep, table: pd.DataFrame, classes: list[str]) -> np.ndarray:
-    """The (windows, classes) values that `step` makes of a `window_table`, in that table's order."""
+def _beside(places: pd.DataFrame, values: np.ndarray, classes: list[str]) -> pd.DataFrame:
+    return pd.concat([places, pd.DataFrame(values, columns=classes, dtype=float)], axis=1)
+
+
+def apply_step(step: OwnStep, table: pd.DataFrame, classes: list[str], members: ByMember) -> np.ndarray:
+    """The (windows, classes) values that `step` makes of a `window_table`, in that table's order.
+
+    A step with a parameter `members` is also given such a table for each member, by name.
+    """
+    keywords = {}
+    if "members" in inspect.signature(step).parameters:
+        places = table.iloc[:, : -len(classes)]
+        keywords["members"] = {name: _beside(places, values, classes) for name, values in members.items()}
     try:
-        result = step(table.copy())
+        result = step(table.copy(), **keywords)
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise KitError(f"postprocess failed: {error!r}. It must import what it needs inside itself.") from error
     if not isinstance(result, pd.DataFrame):
@@ -75,9 +86,9 @@ class TimedStep(threading.Thread):
     It is a thread, since a function that a notebook defines cannot be sent to a process.
     """
 
-    def __init__(self, step: OwnStep, table: pd.DataFrame, classes: list[str]) -> None:
+    def __init__(self, step: OwnStep, table: pd.DataFrame, classes: list[str], members: ByMember) -> None:
         super().__init__(daemon=True)
-        self.arguments = (step, table, classes)
+        self.arguments = (step, table, classes, members)
         self.outcome: np.ndarray | BaseException | None = None
         self.seconds = 0.0  # until it has ended
         self.start()

@@ -314,11 +314,11 @@ UNUSABLE = {
 def test_whatever_is_unusable_is_named(message):
     table = window_table(np.zeros((2, 2)), ["a.ogg"], [2], EDITIONS[2026], ["0123", "b"])
     with pytest.raises(KitError, match=message):
-        TimedStep(UNUSABLE[message], table, ["0123", "b"]).values(60)
+        TimedStep(UNUSABLE[message], table, ["0123", "b"], {}).values(60)
 
 
 def test_a_step_without_end_is_stopped():
-    step = TimedStep(spin, pd.DataFrame(), [])
+    step = TimedStep(spin, pd.DataFrame(), [], {})
     with pytest.raises(KitError, match="did not end"):
         step.values(0.1)
     step.join(60)
