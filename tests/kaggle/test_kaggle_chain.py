@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 import soundfile
 import timm
-from helpers import run_notebook
+from helpers import run_notebook, with_own_model
 from kaggle_standin import (
     KAGGLE_PYTHON,
     MOST_FILES,
@@ -99,7 +99,8 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
     assert "a&b" in Run.open(first.working / "runs" / "first").seen
     assert {"onnxruntime", "onnx", "soxr"} <= first.installed and "safetensors" not in first.installed
 
-    # A run that has time for one step, and its continuation, with a split, a correction and a recording of our own.
+    # A run that has time for one step, and its continuation, with our own model, split, correction and recording.
+    with_own_model("notebooks/03_train.ipynb")
     split = pd.read_csv(first.working / "folds.csv")
     dropped, kept, moved = list(
         demo.recordings[demo.recordings["id"].isin(Run.open(first.working / "runs/first").seen)].itertuples()
@@ -120,8 +121,10 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
     assert re.search(r"(\d+)% \|", resumed.text)[1] == "5"  # its progress bar starts after that step
 
     after = [word for slug in ("sweep-1", "part-1", "part-2") for word in ("--after", f"{USER}/{slug}")]
-    (project / "last.py").write_text("def postprocess(table):\n    return table.assign(**{table.columns[-1]: 0.25})\n")
-    searched = on_kaggle("05_ensemble", "search", "new", *after, postprocess_file="last.py")
+    step = "def postprocess(table, members):\n    return table.assign(**{table.columns[-1]: len(members) / 8})\n"
+    (project / "last.py").write_text(step)
+    weights = {"first": 1, "second": 1}
+    searched = on_kaggle("05_ensemble", "search", "new", *after, postprocess_file="last.py", weights=weights)
     assert len(list(searched.working.rglob("*"))) < 10  # however many files were scored
     packed = on_kaggle("07_package", "packed", "old", *after, "--after", f"{USER}/search")
     assert [kernel["enableGpu"] for kernel in kaggle.kernels.values()] == [True, True, True, False, False]
@@ -142,6 +145,8 @@ def test_the_whole_chain(demo, project, kaggle, hidden, session, on_kaggle, tmp_
     assert set(arrived["noise"]["files"]) == {"kitlib.json", f"renamed/{fingerprint('noise/hum/night/a&b.wav')}"}
     networks = json.loads(arrived["bundle"]["files"]["bundle.json"])["networks"]
     assert set(arrived["bundle"]["files"]) == {"bundle.json", *(file for member in networks for file, _ in member)}
+    assert [spec["kind"] for member in networks for _, spec in member] == ["mel", "waveform"]
+    assert not any(b"self.layers(" in content for content in arrived["bundle"]["files"].values())
     for kernel in kaggle.kernels.values():
         assert kernel["isPrivate"] and kernel["enableInternet"] is False and str(tmp_path) not in kernel["text"]
     assert kaggle.kernels[f"{USER}/kitlib-submission"]["enableGpu"] is False
