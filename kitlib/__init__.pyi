@@ -4,7 +4,9 @@ from . import presence as presence
 from . import workspace as workspace
 from .base.errors import KitError as KitError
 from .competition.audit import audit as audit
+from .competition.audit import fold_table as fold_table
 from .competition.audit import scan_files as scan_files
+from .competition.audit import unjudged_classes as unjudged_classes
 from .competition.editions import Edition as Edition
 from .competition.reader import Competition as Competition
 from .competition.reader import read_competition as read_competition

@@ -60,7 +60,7 @@ class Recipe(Checked):
     presence_guided: bool = False
     soundscape_share: Share = 0.0
     pseudo_share: Share = 0.0
-    n_folds: Annotated[int, 2, 100] = 10
+    n_folds: Annotated[int, 0, 100] = 0  # 0: the work folder's
     classes: tuple[Name, ...] = ()
     taxa: tuple[Name, ...] = ()
     # Augmentation
@@ -107,6 +107,7 @@ class Recipe(Checked):
             "a probe needs a number of steps": self.steps or self.epochs or self.predictor != "probe",
             "snr_db must be the lowest and the highest ratio": not self.snr_db
             or (len(self.snr_db) == 2 and self.snr_db[0] <= self.snr_db[1]),
+            "n_folds must be at least 2, or 0 for the work folder's": self.n_folds != 1,
             "hop must not exceed n_fft": self.hop <= self.n_fft,
             "soundscape_share and pseudo_share must add up to at most 1": self.soundscape_share + self.pseudo_share
             <= 1,
@@ -121,7 +122,8 @@ class Recipe(Checked):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with `changes`. Settings that depend on them follow, and one that would do nothing is refused."""
-        new, following = super().replace(**changes), dict[str, Any]()
+        new = super().replace(**changes)
+        following: dict[str, Any] = {}
         if new.predictor != self.predictor:  # the cut and the head were chosen for another network
             following |= {"stages": 0, "head_width": 0} | ({"drop_path": 0} if new.predictor in OWN_PREDICTORS else {})
         if new.median == "off":
@@ -130,13 +132,13 @@ class Recipe(Checked):
         if changed and not (new.predictor in _LOCAL_PREDICTORS and new.median == "off"):
             following["context_s"] = new.excerpt_s
         new = super().replace(**following | changes)
-        for name, lacks in new._idle_settings().items():
+        for name, lacks in new.idle_settings().items():
             unasked = following.get(name, getattr(self, name))
             if name in changes and getattr(new, name) not in (unasked, getattr(Recipe, name)):
                 raise KitError(f"{name} does nothing in this recipe: it needs {lacks}.")
         return new
 
-    def _idle_settings(self) -> dict[str, str]:
+    def idle_settings(self) -> dict[str, str]:
         """The settings that have no effect beside the others, each with what it lacks."""
         has_length = self.steps or self.epochs
         needs = [
@@ -216,7 +218,7 @@ RECIPES = {
         validate_every=1000, validation_clips=2000,
     ),
     "demo": _CPU.replace(
-        predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce", n_folds=3,
+        predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce",
         snr_db=(-5, 15), backgrounds=24,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
@@ -232,6 +234,15 @@ def get_recipe(name: str, **overrides: Any) -> Recipe:
     """A named recipe, with some settings changed."""
     check_choice("recipe", name, RECIPES)
     return RECIPES[name].replace(**overrides)
+
+
+def nearest_recipe(settings: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The named recipe that is most like a run's `settings`, and those of them that differ from it."""
+    changes = {
+        name: {key: settings[key] for key, value in recipe.to_json().items() if value != settings[key]}
+        for name, recipe in RECIPES.items()
+    }
+    return min(changes.items(), key=lambda pair: len(pair[1]))
 
 
 def apply_variation(parameters: dict[str, Any], variation: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 from kitlib.base.errors import KitError
 from kitlib.competition.demo import make_demo
 from kitlib.competition.reader import Competition, read_competition
+from kitlib.competition.split import with_folds
 from kitlib.files import hub, mounts
 from kitlib.files.storage import StrPath, as_paths, atomic_file, plain_name, read_document, refuse_inside
 
@@ -110,6 +111,11 @@ def folds_table(work: Path) -> Path:
         with atomic_file(work / "folds.csv") as scratch:
             scratch.write_bytes(max((path.read_bytes() for path in attached), key=len))
     return work / "folds.csv"
+
+
+def preview_folds(competition: Competition, work: Path, group_by: str = "", n_folds: int = 0) -> Competition:
+    """The competition with the `fold` of each file, as training would have it. Nothing is stored yet."""
+    return with_folds(competition, n_folds, folds_table(work), group_by, store=False)
 
 
 def pseudo_labels_for(run: Path, work: Path) -> Path:

@@ -11,8 +11,9 @@ import pandas as pd
 
 from kitlib.base.errors import AudioError
 from kitlib.base.parallel import in_threads
-from kitlib.competition.folds import ALWAYS_TRAIN, recording_folds
+from kitlib.competition.folds import ALWAYS_TRAIN, GROUPINGS, held_out
 from kitlib.competition.reader import Competition
+from kitlib.competition.split import divided_groups, with_folds
 from kitlib.files import audio
 
 CHECKS = (
@@ -73,9 +74,12 @@ def _short(path: str | Path, competition: Competition) -> str:
     return Path(path).relative_to(competition.folder).as_posix()
 
 
-def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 10) -> pd.DataFrame:
-    """A row per finding: `check` (one of `CHECKS`), `subject`, `detail`. `files` is from `scan_files`."""
-    recordings = competition.recordings
+def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 0) -> pd.DataFrame:
+    """A row per finding: `check` (one of `CHECKS`), `subject`, `detail`. `files` is from `scan_files`.
+
+    The folds are those of `preview_folds`, if the competition comes from there.
+    """
+    recordings = (competition if competition.n_folds else with_folds(competition, n_folds)).recordings
     findings: list[tuple[str, ...]] = []
     for kind, of_kind in files.groupby("kind"):
         if (of_kind["problem"] == "missing file").all():
@@ -94,7 +98,41 @@ def audit(competition: Competition, files: pd.DataFrame, n_folds: int = 10) -> p
 
     primary = recordings["primary_label"]
     lacking("class with no recording", competition.classes, primary)
-    lacking("class with no held-out recording", primary, primary[recording_folds(recordings, n_folds) != ALWAYS_TRAIN])
+    lacking("class with no held-out recording", primary, primary[recordings["fold"] != ALWAYS_TRAIN])
     lacking("class in no labelled window", competition.scored_classes, set().union(*competition.windows["labels"]))
     table = pd.DataFrame(findings, columns=["check", "subject", "detail"])
     return table.astype({"check": pd.CategoricalDtype(CHECKS)}).sort_values("check", kind="stable", ignore_index=True)
+
+
+def fold_table(split: Competition) -> pd.DataFrame:
+    """What each fold of `preview_folds` judges, and all of them together."""
+    rows = {}
+    for fold in [*range(split.n_folds), "together"]:
+        folds = range(split.n_folds) if isinstance(fold, str) else [fold]
+        windows = _judged_windows(split, folds)
+        sites = sorted(set(windows["site"]) - {""})
+        rows[fold] = {
+            "focal recordings": split.recordings["fold"].isin(folds).sum(),
+            "labelled soundscapes": windows["file"].nunique(),
+            "sites": ", ".join(sites),
+            "classes in them": len(set().union(*windows["labels"]).intersection(split.scored_classes)),
+        }
+    title = f"fold ({GROUPINGS[split.group_by]})" if len(split.windows) else "fold"
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(title)
+
+
+def unjudged_classes(split: Competition) -> pd.DataFrame:
+    """The classes that are labelled in soundscapes, but in none that a fold of `preview_folds` holds out."""
+    judged = set().union(*_judged_windows(split, range(split.n_folds))["labels"])
+    calls = split.windows.merge(split.soundscapes[["file", "site"]], on="file").explode("labels")
+    calls = calls[calls["labels"].isin(set(split.scored_classes) - judged)]
+    counts = calls.groupby("labels").agg(windows=("file", "size"), files=("file", "nunique"), sites=("site", "nunique"))
+    names = split.taxonomy[["common_name", "class_name"]].set_axis(["name", "taxon"], axis=1)
+    return names.join(counts, how="inner")
+
+
+def _judged_windows(split: Competition, folds: Iterable[int]) -> pd.DataFrame:
+    soundscapes = split.soundscapes
+    is_held_out = np.any([held_out(soundscapes["fold"], fold, repeat=True) for fold in folds], axis=0)
+    judges = soundscapes[is_held_out & ~soundscapes["group"].isin(divided_groups(soundscapes))]
+    return split.windows.merge(judges[["file", "site"]], on="file")

@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import connected_components
 
 ALWAYS_TRAIN, UNASSIGNED = -1, -2
 MIN_SITES = 3
+GROUPINGS = {"site": "new sites", "day": "new days at known sites", "file": "new files"}  # what each one's score is of
 Fold = int | str  # a number, or "all" for a final refit
 
 
@@ -23,12 +24,11 @@ def recording_folds(recordings: pd.DataFrame, n_folds: int, known: np.ndarray | 
     known = np.full(len(groups), UNASSIGNED) if known is None else known
     labels = pd.factorize(recordings["primary_label"], sort=True)[0]
     counts = sparse.csr_array((np.ones(len(groups)), (groups, labels)))
-    sizes, totals, fold_of = (
-        counts.sum(axis=1),
-        counts.sum(axis=0),
-        pd.Series(known).groupby(groups).max().to_numpy(copy=True),
-    )
-    filled, load = np.zeros((n_folds, len(totals))), np.zeros(n_folds)
+    sizes = counts.sum(axis=1)
+    totals = counts.sum(axis=0)
+    fold_of = pd.Series(known).groupby(groups).max().to_numpy(copy=True)
+    filled = np.zeros((n_folds, len(totals)))
+    load = np.zeros(n_folds)
     for group in np.lexsort((-sizes, fold_of == UNASSIGNED)):
         span = slice(counts.indptr[group], counts.indptr[group + 1])
         present = counts.indices[span]
@@ -52,11 +52,12 @@ def soundscape_folds(
     Parameters
     ----------
     labels : the classes in each soundscape, as tuples.
-    only_here : the classes that have no focal recording. A site that alone has one always trains.
+    only_here : the classes that have no focal recording. A group that alone has one always trains.
 
-    Sites without labels always train, unless none has any: then some are held out, as backgrounds to validate on.
+    Groups without labels always train, unless none has any: then some are held out, as backgrounds to validate on.
     """
-    groups, labelled = soundscapes["group"], soundscapes["labelled"]
+    groups = soundscapes["group"]
+    labelled = soundscapes["labelled"]
     rare = labels.map(lambda names: [name for name in names if name in only_here])
     alone = keep_classes_in_training(pd.factorize(groups)[0], groups, rare) == ALWAYS_TRAIN
     fold_of = pd.Series(known).groupby(groups.to_numpy()).max().to_dict()
@@ -80,8 +81,10 @@ def keep_classes_in_training(folds: np.ndarray, groups: pd.Series | np.ndarray, 
 
     `labels` holds a name, or a list of names, for each file.
     """
-    folds, numbers = folds.copy(), pd.factorize(np.asarray(groups), sort=True)[0]
-    sizes, names = np.bincount(numbers), labels.reset_index(drop=True).explode().dropna()
+    folds = folds.copy()
+    numbers = pd.factorize(np.asarray(groups), sort=True)[0]
+    sizes = np.bincount(numbers)
+    names = labels.reset_index(drop=True).explode().dropna()
     for _, rows in sorted(names.groupby(names.to_numpy()).groups.items()):
         if len(set(folds[rows])) == 1:
             owners = np.unique(numbers[rows])
@@ -106,7 +109,8 @@ def recordist_groups(recordings: pd.DataFrame) -> np.ndarray:
     ids = pd.factorize(recordings["id"], sort=True)[0]
     names = recordings["author"].str.lower()
     authors = pd.factorize(names.where(~names.isin(["", "unknown"])), sort=True)[0]
-    named, first_author = authors >= 0, ids.max() + 1
+    named = authors >= 0
+    first_author = ids.max() + 1
     nodes = first_author + authors.max() + 1
     links = sparse.coo_array((np.ones(named.sum()), (ids[named], first_author + authors[named])), shape=(nodes, nodes))
     return connected_components(links, directed=False)[1][ids]
@@ -124,8 +128,9 @@ def default_grouping(soundscapes: pd.DataFrame) -> str:
 
 
 def soundscape_groups(soundscapes: pd.DataFrame, group_by: str = "") -> pd.Series:
-    """What is held out together: a site, or a site's day. A file whose name gives neither stands alone."""
-    site, day = soundscapes["site"], soundscapes["day"]
-    if (group_by or default_grouping(soundscapes)) == "site":
-        return site.where(site != "", soundscapes["id"])
-    return (site + " " + day).where(day != "", soundscapes["id"])
+    """What is held out together: a site, a site's day, or a file. A file whose name gives neither stands alone."""
+    site = soundscapes["site"]
+    day = soundscapes["day"]
+    groups = {"site": site, "day": (site + " " + day).where(day != "", ""), "file": soundscapes["id"]}
+    chosen = groups[group_by or default_grouping(soundscapes)]
+    return chosen.where(chosen != "", soundscapes["id"])

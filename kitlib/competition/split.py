@@ -2,13 +2,15 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import KitError, listing
+from kitlib.base.errors import KitError, check_choice, listing
 from kitlib.competition.folds import (
     ALWAYS_TRAIN,
+    GROUPINGS,
     UNASSIGNED,
     default_grouping,
     recording_folds,
@@ -21,45 +23,113 @@ from kitlib.competition.reader import Competition
 from kitlib.files.storage import lock
 from kitlib.files.tables import as_text, numbers, read_table, refuse_cells, update_table
 
+_N_FOLDS = 10
+_DEMO_FOLDS = 3  # it has three sites
 
-def with_folds(competition: Competition, n_folds: int, path: Path | None = None) -> Competition:
+
+def with_folds(
+    competition: Competition, n_folds: int = 0, path: Path | None = None, group_by: str = "", store: bool = True
+) -> Competition:
     """The competition with a column `fold` in its `recordings` and `soundscapes`, kept in the table at `path`.
 
+    `n_folds` and `group_by` default to those that the table began with. Each further one gets rows of its own.
     Soundscapes are stored only once they are labelled, so that a site that gets its labels late can still judge.
     """
     if path is None:
-        return _assign(competition, n_folds, pd.Series())
+        return _assign(grouped(competition, group_by), n_folds, pd.Series())
     with lock(path):
-        table = read_table(path, ["filename", "fold"], whole=True) if path.exists() else pd.DataFrame()
-        known = _known_folds(table, n_folds, competition.soundscapes) if len(table) else pd.Series()
+        table = _read(path)
+        rows = _parse(table, competition, group_by)
+        began_by = _first(rows["group_by"], "")
+        competition = grouped(competition, group_by or began_by)
         is_teams = len(table) and "n_folds" not in table  # it holds for every recipe
-        if is_teams:
-            split = _assign(competition, _count_folds(known, competition, path), known)
-        else:
-            split = _assign(_grouped_as_stored(competition, known), n_folds, known)
+        n_folds = _count_folds(rows, competition, path) if is_teams else n_folds or int(_first(rows["n_folds"], 0))
+        rows = rows[rows["n_folds"].isin([0, n_folds]) & rows["group_by"].isin(["", competition.group_by])]
+        known = rows.groupby("id")["fold"].first()
+        split = _assign(competition, n_folds, known)
         labelled = split.soundscapes[split.soundscapes["labelled"]].rename(columns={"file": "filename"})
-        files = pd.concat([split.recordings, labelled])
-        new = files[~files["id"].isin(known.index)].drop_duplicates("id")[["filename", "fold"]].map(as_text)
-        if len(new):
-            update_table(pd.concat([table, new if is_teams else new.assign(n_folds=str(n_folds))]), path, table.attrs)
+        files = pd.concat([split.recordings.assign(group_by=""), labelled.assign(group_by=split.group_by)])
+        new = files[~files["id"].isin(known.index)].drop_duplicates("id").assign(n_folds=split.n_folds)
+        columns = ["filename", "fold"] if is_teams else ["filename", "fold", "n_folds"]
+        # A table without that column keeps its look, until it needs one.
+        if (
+            table.empty
+            or "group_by" in table
+            or split.group_by not in ("", began_by or default_grouping(split.soundscapes))
+        ):
+            columns.append("group_by")
+        if store and len(new):
+            update_table(pd.concat([table, new[columns].map(as_text)]), path, table.attrs)
     _report_lost_judges(split, path)
     return split
 
 
-def _divided(soundscapes: pd.DataFrame, folds: pd.Series) -> list[str]:
-    """The labelled groups whose files lie in several `folds`."""
-    counts = folds.groupby(soundscapes["group"]).nunique()
-    return sorted(set(counts.index[counts > 1]) & set(soundscapes["group"][soundscapes["labelled"]]))
-
-
-def _grouped_as_stored(competition: Competition, known: pd.Series) -> Competition:
-    """A split that began by day stays by day when further sites are labelled: its sites lie in several folds."""
+def grouped(competition: Competition, group_by: str = "") -> Competition:
+    """The competition with its soundscapes' `group` by site, day or file. Without labels, the default stays open."""
     soundscapes = competition.soundscapes
-    by_day = soundscapes.assign(group=soundscape_groups(soundscapes, "day"))
-    folds = soundscapes["id"].map(known)
-    if _divided(soundscapes, folds) and not _divided(by_day, folds):
-        return dataclasses.replace(competition, soundscapes=by_day, group_by="day")
-    return competition
+    if group_by:
+        check_choice("group_by", group_by, GROUPINGS)
+    elif len(competition.windows):
+        group_by = default_grouping(soundscapes)
+    soundscapes = soundscapes.assign(group=soundscape_groups(soundscapes, group_by))
+    return dataclasses.replace(competition, soundscapes=soundscapes, group_by=group_by)
+
+
+def stored_grouping(competition: Competition, path: Path) -> str:
+    """The grouping that the table at `path` began with, or else the default."""
+    return _first(_parse(_read(path), competition)["group_by"], default_grouping(competition.soundscapes))
+
+
+def _first(cells: pd.Series, otherwise: Any) -> Any:
+    return next(filter(None, cells), otherwise)
+
+
+def _read(path: Path) -> pd.DataFrame:
+    if path.exists():
+        return read_table(path, ["filename", "fold"], whole=True)
+    return pd.DataFrame(columns=["filename", "fold"], dtype=object)
+
+
+def _parse(table: pd.DataFrame, competition: Competition, asked: str = "") -> pd.DataFrame:
+    """Each row's `id`, `fold`, `n_folds` and `group_by`. The last two are 0 and "" where the row holds for any.
+
+    A file is known by its id, so that it keeps its fold when it moves to another species' folder.
+    """
+    soundscapes = competition.soundscapes
+    paths = dict(zip(soundscapes["file"], soundscapes["path"]))
+    names = table["filename"].str.removeprefix("'")  # as `as_text` may have written it
+    rows = pd.DataFrame({"id": names.map(lambda name: recording_id(paths.get(name, name)))})
+    rows["fold"] = numbers(table, "fold")
+    rows["n_folds"] = numbers(table, "n_folds").fillna(0) if "n_folds" in table else 0
+    rows["group_by"] = table.get("group_by", "")
+    is_fold = rows["fold"].isin(range(ALWAYS_TRAIN, 100)) & ((rows["fold"] < rows["n_folds"]) | (rows["n_folds"] == 0))
+    refuse_cells(table, "fold", ~is_fold, "is not a fold's number from 0, or -1 for always training")
+    refuse_cells(table, "group_by", ~rows["group_by"].isin(["", *GROUPINGS]), "is not site, day or file")
+    unsaid = rows["id"].isin(soundscapes["id"]) & (rows["group_by"] == "")
+    if len(competition.windows):
+        rows.loc[unsaid, "group_by"] = _implied_grouping(rows[unsaid], soundscapes, asked)
+    first_fold = rows.groupby(["id", "n_folds", "group_by"])["fold"].transform("first")
+    refuse_cells(table, "filename", rows["fold"] != first_fold, "stands in two folds")
+    return rows.astype({"fold": int})
+
+
+def _implied_grouping(rows: pd.DataFrame, soundscapes: pd.DataFrame, asked: str) -> str:
+    """Of rows that name none: the default. If they divide its groups, the kit began by day, or a team as `asked`."""
+    files = soundscapes.merge(rows[["id", "fold", "n_folds"]], on="id")
+
+    def divides(group_by: str) -> bool:
+        by_count = files.assign(group=soundscape_groups(files, group_by)).groupby("n_folds")
+        return any(divided_groups(part) for _, part in by_count)
+
+    usual = default_grouping(soundscapes)
+    candidates = [usual, "day" if rows["n_folds"].any() else "", asked]
+    return next((name for name in candidates if name in GROUPINGS and not divides(name)), usual)
+
+
+def divided_groups(soundscapes: pd.DataFrame) -> list[str]:
+    """The labelled groups whose files lie in several folds."""
+    counts = soundscapes.groupby("group")["fold"].nunique()
+    return sorted(set(counts.index[counts > 1]) & set(soundscapes["group"][soundscapes["labelled"]]))
 
 
 def _report_lost_judges(split: Competition, path: Path) -> None:
@@ -68,7 +138,7 @@ def _report_lost_judges(split: Competition, path: Path) -> None:
     unrecorded = set(split.classes) - set(split.recordings["primary_label"])
     teaches_alone = _labels_by_file(split).map(unrecorded.intersection).map(bool).astype(bool)
     never_held = set(soundscapes["group"][soundscapes["labelled"] & (soundscapes["fold"] == ALWAYS_TRAIN)])
-    lost = never_held.difference(soundscapes["group"][teaches_alone]).union(_divided(soundscapes, soundscapes["fold"]))
+    lost = never_held.difference(soundscapes["group"][teaches_alone]).union(divided_groups(soundscapes))
     if lost:
         print(
             f"{path} never holds out the whole of {listing(sorted(lost))}, so those labelled soundscapes score no run. "
@@ -83,9 +153,9 @@ def _labels_by_file(competition: Competition) -> pd.Series:
     return pd.Series([by_file.get(file, ()) for file in soundscapes["file"]], soundscapes.index, object)
 
 
-def _count_folds(known: pd.Series, competition: Competition, path: Path) -> int:
+def _count_folds(rows: pd.DataFrame, competition: Competition, path: Path) -> int:
     """Of a team's split. Rows for other files do not count."""
-    used = sorted(set(known[known.index.isin(competition.recordings["id"])]) - {ALWAYS_TRAIN})
+    used = sorted(set(rows["fold"][rows["id"].isin(competition.recordings["id"])]) - {ALWAYS_TRAIN})
     if not used:
         raise KitError(f"{path} puts no recording of {competition.folder} into a fold. Its `filename`s must be theirs.")
     if used != list(range(len(used))):
@@ -93,33 +163,17 @@ def _count_folds(known: pd.Series, competition: Competition, path: Path) -> int:
     return len(used)
 
 
-def _known_folds(table: pd.DataFrame, n_folds: int, soundscapes: pd.DataFrame) -> pd.Series:
-    """Folds by recording id, so that a file keeps its fold when it moves to another species' folder."""
-    if "n_folds" in table:
-        table = table[numbers(table, "n_folds").fillna(n_folds) == n_folds]
-    paths = dict(zip(soundscapes["file"], soundscapes["path"]))
-    names = table["filename"].str.removeprefix("'")  # as `as_text` may have written it
-    folds, ids = numbers(table, "fold"), names.map(lambda name: recording_id(paths.get(name, name)))
-    refuse_cells(
-        table,
-        "fold",
-        ~folds.isin(range(ALWAYS_TRAIN, n_folds if "n_folds" in table else 100)),
-        "is not a fold's number from 0, or -1 for always training",
-    )
-    refuse_cells(table, "filename", folds != folds.groupby(ids).transform("first"), "stands in two folds")
-    return folds.astype(int).groupby(ids).first()
-
-
 def _assign(competition: Competition, n_folds: int, known: pd.Series) -> Competition:
     def known_for(files: pd.DataFrame) -> np.ndarray:
         return files["id"].map(known).fillna(UNASSIGNED).to_numpy(int)
 
-    recordings, soundscapes = competition.recordings, competition.soundscapes
+    n_folds = n_folds or (_DEMO_FOLDS if competition.synthetic else _N_FOLDS)
+    recordings = competition.recordings
+    soundscapes = competition.soundscapes
     only_here = set(competition.classes) - set(recordings["primary_label"])
     return dataclasses.replace(
         competition,
         n_folds=n_folds,
-        group_by=competition.group_by or (default_grouping(soundscapes) if len(competition.windows) else ""),
         recordings=recordings.assign(fold=recording_folds(recordings, n_folds, known_for(recordings))),
         soundscapes=soundscapes.assign(
             fold=soundscape_folds(soundscapes, n_folds, _labels_by_file(competition), only_here, known_for(soundscapes))

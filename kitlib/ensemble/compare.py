@@ -18,9 +18,11 @@ from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.inference.run import Run
 from kitlib.inference.stored import cpu_seconds
+from kitlib.recipes import Recipe, nearest_recipe
 
 _PLAIN = PostProcessing()
 _DRAWS = 500
+_MOST_SITES = 4  # where more are labelled, the run table has no column for each
 _FEWEST_FILES = 5  # a bootstrap over fewer understates the spread
 
 
@@ -49,37 +51,65 @@ def _sites(oof: OutOfFold) -> dict[str, np.ndarray]:
 def run_table(
     competition: Competition, runs: Sequence[Run], work_dir: StrPath, metric: OwnMetric | None = None
 ) -> pd.DataFrame:
-    """A row per run: what differs in its recipe, its cost, and its macro AUC over its own classes on unseen files.
+    """A row per run: its macro AUC over its classes on unseen files, what sets it apart, and its cost.
 
     A `metric` of your own, as for `search`, adds the column "own metric".
     """
-    recipes = pd.DataFrame([{name: str(value) for name, value in run.info["recipe"].items()} for run in runs])
-    differing, rows = recipes.columns[recipes.nunique() > 1], []
+    scores = pd.DataFrame([_scores(competition, run, work_dir, metric) for run in runs])
+    facts = pd.DataFrame([run.info for run in runs], columns=["fold", "seed", "state", "steps"], dtype=object)
+    facts["training min"] = [run.info["train_seconds"] / 60 for run in runs]
+    facts["CPU s per file"] = [cpu_seconds(run, work_dir) * competition.edition.test_file_s / 60 for run in runs]
+    headline = scores.reindex(columns=["AUC", *(["own metric"] if metric else []), "scored on"])
+    parts = [headline, _differences(runs), facts, scores.drop(columns=headline.columns, errors="ignore")]
+    return pd.concat(parts, axis=1).set_axis(pd.Index([run.name for run in runs], name="run"))
+
+
+def _scores(competition: Competition, run: Run, work_dir: StrPath, metric: OwnMetric | None) -> dict[str, object]:
+    if set(run.spec.classes).isdisjoint(competition.classes):
+        return {"scored on": "nothing: it has other classes"}
+    oof = predict_oof(competition, [run], work_dir).judged_by("macro_auc").for_classes(run.spec.classes)
+    if oof.files.empty:
+        return {}
+    values = _values(oof, oof.members)
+    aucs = pd.Series(class_auc(oof.truth, values[oof.rows]), competition.classes)
+    row = {"AUC": aucs.mean(), "scored on": str(oof), "classes not judged": aucs.isna().sum()}
+    if metric:
+        row["own metric"] = oof.score(_values(oof.judged_by(metric), oof.members), metric=metric)
+    row |= aucs.groupby(competition.taxonomy["class_name"]).mean().add_prefix("AUC ").to_dict()
+    if competition.soundscapes.query("labelled")["site"].nunique() <= _MOST_SITES:
+        row |= {f"AUC {site}": oof.score(values, rows) for site, rows in _sites(oof).items()}
+    return row
+
+
+def _differences(runs: Sequence[Run]) -> pd.DataFrame:
+    """Each run's nearest named recipe, and the changes and inputs that differ between the runs that they apply to."""
+    rows: list[dict[str, object]] = []
+    shown = ["n_folds", "group_by", "teacher", "weights", "own parts"]
     for run in runs:
-        row = {"AUC": np.nan} | {name: run.info.get(name) for name in ("fold", "seed", "state", "steps")}
-        row |= {name: run.info["recipe"].get(name) for name in differing if name not in row}
-        row["training min"] = run.info.get("train_seconds", np.nan) / 60
-        row["CPU s per file"] = cpu_seconds(run, work_dir) * competition.edition.test_file_s / 60
-        if set(run.spec.classes).isdisjoint(competition.classes):
-            row["scored on"] = "nothing: it has other classes"
-        elif len((oof := predict_oof(competition, [run], work_dir).judged_by("macro_auc")).files):
-            oof = oof.for_classes(run.spec.classes)
-            values = _values(oof, oof.members)
-            aucs = pd.Series(class_auc(oof.truth, values[oof.rows]), competition.classes)
-            row |= {"scored on": str(oof), "AUC": aucs.mean(), "classes not judged": aucs.isna().sum()}
-            if metric:
-                row["own metric"] = oof.score(_values(oof.judged_by(metric), oof.members), metric=metric)
-            row |= {f"AUC {site}": oof.score(values, rows) for site, rows in _sites(oof).items()}
-            row |= aucs.groupby(competition.taxonomy["class_name"]).mean().add_prefix("AUC ").to_dict()
-        rows.append(row)
-    return pd.DataFrame(rows, index=pd.Index([run.name for run in runs], name="run"))
+        info = run.info
+        if not info["recipe"]:
+            rows.append({"recipe": "outside model"})
+            continue
+        name, changes = nearest_recipe(info["recipe"])
+        shown += changes
+        idle = [*Recipe(**info["recipe"]).idle_settings(), "steps"]  # the steps that it took have a column
+        row: dict[str, object] = {
+            setting: str(value) for setting, value in info["recipe"].items() if setting not in idle
+        }
+        row |= {"recipe": name, "n_folds": str(info["n_folds"]), "teacher": ", ".join(info["teachers"])}
+        row["group_by"] = info["group_by"] or None
+        rows.append(row | {"weights": info["parent"] or "", "own parts": ", ".join(info["custom"])})
+    table = pd.DataFrame(rows)
+    differing = [name for name in table if name in shown and table[name].nunique() > 1]
+    return table[["recipe", *differing]].fillna("")
 
 
 def step_table(oof: OutOfFold) -> pd.DataFrame:
     """What each post-processing step gives alone, on the equal blend of all members, beside the best member."""
     if not halves(oof):
         return pd.DataFrame()
-    everyone, decides = oof.members, oof.decides
+    everyone = oof.members
+    decides = oof.decides
     answers = {"all members": _values(oof, everyone)}
     for step in steps_to_try(oof) + [{"combine": "vote"}] * decides:
         answers["all members, {}={}".format(*next(iter(step.items())))] = _values(oof, everyone, PostProcessing(**step))
@@ -97,25 +127,25 @@ def paper_table(oof: OutOfFold, focal: OutOfFold, trials: int = 3) -> pd.DataFra
 
     `focal` is `predict_oof(..., focal=True, mixed=False)` for the same runs, and is judged at a probability of 0.5.
     """
-    oof, focal, everyone = oof.judged_by("pooled_f1"), focal.judged_by("pooled_f1"), oof.members
+    oof = oof.judged_by("pooled_f1")
+    focal = focal.judged_by("pooled_f1")
     if not halves(oof):
         return pd.DataFrame()
 
     def removal(rule: PostProcessing, part: OutOfFold) -> Blend:
         return fit(part, remove_at_random(part, rule, trials), rule)[0]
 
-    ensembles = {"all": _blend_of(everyone)} | {
+    ensembles = {"all": _blend_of(oof.members)} | {
         f"removal, {pooling} pooling": functools.partial(removal, PostProcessing(pooling=pooling))
         for pooling in ("own", "max")
     }
-    ways = {member.name: _blend_of([member]) for member in everyone}
+    ways = {member.name: _blend_of([member]) for member in oof.members}
     ways |= {f"ensemble: {name}": make_blend for name, make_blend in ensembles.items()}
-    chosen, rows = {name: make_blend(oof).members for name, make_blend in ways.items()}, {}
+    chosen = {name: make_blend(oof).members for name, make_blend in ways.items()}
+    rows = {}
     for name, make_blend in ways.items():
-        values, at_half = (
-            cross_fit(oof, make_blend),
-            Blend.of(oof.competition, chosen[name], _PLAIN, Stage([1.0] * len(chosen[name]), 0.0)),
-        )
+        values = cross_fit(oof, make_blend)
+        at_half = Blend.of(oof.competition, chosen[name], _PLAIN, Stage([1.0] * len(chosen[name]), 0.0))
         row: dict[tuple[str, str], object] = {}
         if oof.is_focal:  # these very files chose the ensembles, so only the cross-fitted score is fair
             row["pooled F", "focal"] = oof.score(values)
@@ -168,10 +198,11 @@ def bootstrap(oof: OutOfFold) -> Comparison:
     """Compare the two members of `oof`."""
     names = " minus ".join(member.name for member in [*oof.members, *oof.unscored])
     if len(oof.members) < 2 or len(oof.files) < _FEWEST_FILES:
-        return Comparison(
-            np.nan, np.nan, np.nan, f"We cannot tell: fewer than {_FEWEST_FILES} files can score both.", names
-        )
-    first, second, rng = _values(oof, oof.members[:1]), _values(oof, oof.members[1:]), np.random.default_rng(0)
+        verdict = " ".join([f"We cannot tell: fewer than {_FEWEST_FILES} files can score both.", *oof.notes])
+        return Comparison(np.nan, np.nan, np.nan, verdict, names)
+    first = _values(oof, oof.members[:1])
+    second = _values(oof, oof.members[1:])
+    rng = np.random.default_rng(0)
     by_file = [np.flatnonzero(oof.file_of == file) for file in range(len(oof.files))]
     draws = rng.choice(len(by_file), (_DRAWS, len(by_file)))
     samples = (np.concatenate([by_file[file] for file in draw]) for draw in draws)

@@ -1,22 +1,24 @@
-"""Keeping leakage out of scores: a run may be scored only on files of sites and recordists that it has not seen."""
+"""Keeping leakage out of scores: a run may be scored only on files of groups that it has not seen."""
 
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from kitlib.competition.folds import soundscape_groups
 from kitlib.competition.origins import ANY_FOCAL, Origins, unseen
 from kitlib.inference.run import Run
 
 
 def scorable(files: pd.DataFrame, run: Run, origins: Origins) -> np.ndarray:
-    """A mask of the `labelled` recordings, or soundscapes, that a run may be scored on, by its own grouping."""
+    """A mask of the `labelled` recordings, or soundscapes, of whose `group` a run has seen nothing."""
     if run.is_refit:
         return np.zeros(len(files), bool)
-    if "day" in files and run.info["group_by"]:
-        files = files.assign(group=soundscape_groups(files, run.info["group_by"]))
     return files["labelled"].to_numpy() & unseen(files, origins.inherit(run.seen))
+
+
+def groupings_of(runs: Sequence[Run], usual: str) -> dict[Run, str]:
+    """What each trained run was split by. One that does not say has the work folder's `usual` grouping."""
+    return {run: run.info["group_by"] or usual for run in runs if run.info["state"] != "imported"}
 
 
 def may_know_focal(runs: Sequence[Run]) -> bool:

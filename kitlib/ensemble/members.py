@@ -16,22 +16,24 @@ Groups = dict[str, list[Run]]  # by a member's name: its folds, and its refit
 
 def join_folds(runs: Sequence[Run]) -> Groups:
     """Runs are one member if they were given one `member`, or else if they differ in their fold alone."""
-    alike, groups = defaultdict[tuple, list[Run]](list), Groups()
+    alike = defaultdict[tuple, list[Run]](list)
+    groups = Groups()
     for run in runs:
         alike[run.info["member"], run.info["member"] or run.info["family"]].append(run)
-    for (name, _), own in alike.items():
-        by_fold = {run.info["fold"]: run for run in reversed(own)}
-        repeats = [run for run in own if run not in by_fold.values()]
+    for (name, _), related in alike.items():
+        by_fold = {run.info["fold"]: run for run in reversed(related)}
+        repeats = [run for run in related if run not in by_fold.values()]
         if repeats and name:
-            twins = [run.name for run in own if run.info["fold"] == repeats[0].info["fold"]]
+            twins = [run.name for run in related if run.info["fold"] == repeats[0].info["fold"]]
             raise KitError(
                 f"The member {name!r} has one fold twice: {listing(twins)}. Give one of them another `member`."
             )
-        if repeats and any(run.info["split"] == "0.1.0" for run in own):
-            repeats = own  # a family of 0.1.0 does not tell data or teachers apart, so any may belong together
-        if joined := [run for run in own if run not in repeats]:
+        if repeats and any(run.info["split"] == "0.1.0" for run in related):
+            repeats = related  # a family of 0.1.0 does not tell data or teachers apart, so any may belong together
+        if joined := [run for run in related if run not in repeats]:
             first, *others = shipped(joined)
-            groups[name or first.name + f" +{len(others)} folds" * bool(others)] = joined
+            title = f"{first.name} +{len(others)} folds" if others else first.name
+            groups[name or title] = joined
         groups |= {run.name: [run] for run in repeats}
     return groups
 
@@ -39,14 +41,14 @@ def join_folds(runs: Sequence[Run]) -> Groups:
 def named_groups(runs: Sequence[Run], wanted: Sequence[str] | Blend) -> Groups:
     """The members of a blend, or those that are named. A fold's name means that run alone, and a refit's its member."""
     groups = join_folds(runs)
-    with_folds = {run: own if run.is_refit else [run] for own in groups.values() for run in own}
+    with_folds = {run: related if run.is_refit else [run] for related in groups.values() for run in related}
     if not isinstance(wanted, Blend):
-        known = {run.name: own for run, own in with_folds.items()} | groups
+        known = {run.name: related for run, related in with_folds.items()} | groups
         for name in wanted:
             check_choice("run or member", str(name), known)
         return {str(name): known[str(name)] for name in wanted}
     return {
-        member.name: list(dict.fromkeys(run for own in runs_by_digest(member.runs, runs) for run in with_folds[own]))
+        member.name: list(dict.fromkeys(run for one in runs_by_digest(member.runs, runs) for run in with_folds[one]))
         for member in wanted.members
     }
 
@@ -83,12 +85,12 @@ def shipped(runs: list[Run]) -> list[Run]:
 
 
 def make_members(competition: Competition, groups: Groups, scored: Groups, work_dir: StrPath) -> dict[str, Member]:
-    spreads = logit_spreads(competition, {name: shipped(own)[0] for name, own in groups.items()}, work_dir)
+    spreads = logit_spreads(competition, {name: shipped(related)[0] for name, related in groups.items()}, work_dir)
     members = {}
-    for name, own in groups.items():
-        passes = {run.spec.sha256[:12]: cpu_seconds(run, work_dir) for run in shipped(own)}
+    for name, related in groups.items():
+        passes = {run.spec.sha256[:12]: cpu_seconds(run, work_dir) for run in shipped(related)}
         folds = [run for run in scored.get(name, []) if not run.is_refit]
-        ships, scored_by = ({run.name: run.digest for run in some} for some in (shipped(own), folds))
-        known = [code for code in competition.classes if any(code in run.spec.classes for run in shipped(own))]
+        ships, scored_by = ({run.name: run.digest for run in some} for some in (shipped(related), folds))
+        known = [code for code in competition.classes if any(code in run.spec.classes for run in shipped(related))]
         members[name] = Member(name, ships, sum(passes.values()), scored_by, spreads.get(name, 1.0), passes, known)
     return members

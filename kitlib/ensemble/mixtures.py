@@ -37,7 +37,8 @@ def _seed(path: str) -> int:
 
 
 def _mix(path: str, background: str) -> np.ndarray:
-    samples, rng = central_excerpt(path), np.random.default_rng(_seed(path))
+    samples = central_excerpt(path)
+    rng = np.random.default_rng(_seed(path))
     try:
         noise = audio.loop(audio.read_excerpt(background, 0, BACKGROUND_S), BACKGROUND_S * audio.RATE)
         noise = without_events(noise, rng)

@@ -1,22 +1,25 @@
-"""Out-of-fold (OOF) predictions: every file is scored only by runs that saw nothing of its site or its recordist."""
+"""Out-of-fold (OOF) predictions: every file is scored only by runs that saw nothing of its group."""
 
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from kitlib import workspace
 from kitlib.base.errors import KitError, listing
-from kitlib.competition.folds import default_grouping, seeded_sample
+from kitlib.competition.folds import GROUPINGS, seeded_sample
 from kitlib.competition.geography import species_near
 from kitlib.competition.labels import label_grid, label_matrix
 from kitlib.competition.metrics import Metric, OwnMetric, get_metric
 from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
-from kitlib.ensemble.leakage import may_know_focal, scorable
+from kitlib.competition.split import grouped, stored_grouping
+from kitlib.ensemble.leakage import groupings_of, may_know_focal, scorable
 from kitlib.ensemble.members import Groups, far_enough, join_folds, make_members, named_groups, shipped
 from kitlib.ensemble.mixtures import in_backgrounds
 from kitlib.files.audio import duration
@@ -49,6 +52,7 @@ class OutOfFold:
     timelines : for each member and file, those of its runs that may score the file.
     notes : which runs were left out, and why.
     unscored : members that belong in a blend, though these files cannot judge them.
+    group_by : what the soundscapes' `group` is: a site, a day or a file.
     call_rates : for the site and hour priors. A file's own group never counts towards its prior.
     """
 
@@ -62,13 +66,19 @@ class OutOfFold:
     notes: list[str] = field(default_factory=list)
     unscored: list[Member] = field(default_factory=list)
     call_rates: list[dict] = field(default_factory=list)
+    group_by: str = "site"
     parent: "tuple[OutOfFold, np.ndarray] | None" = None
     _pooled: dict = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        kind = f"{'synthetic ' * self.competition.synthetic}{self.kind}"
-        sites = ", ".join(sorted(set(self.files["site"]) - {""}))
-        return f"{len(self.files)} held-out {kind}" + f" ({sites})" * bool(sites)
+        kind = f"synthetic {self.kind}" if self.competition.synthetic else self.kind
+        text = f"{len(self.files)} held-out {kind}"
+        if sites := sorted(set(self.files["site"]) - {""}):
+            text += f" ({', '.join(sites)})"
+        if self.is_focal:
+            return text
+        stands_alone = self.files["group"].isin(self.files.get("id", [])).any()  # a name may give no site or day
+        return f"{text}, {GROUPINGS['file' if stands_alone else self.group_by]}"
 
     @property
     def members(self) -> list[Member]:
@@ -151,7 +161,8 @@ class OutOfFold:
         self, values: np.ndarray, windows: np.ndarray | slice = slice(None), metric: str | OwnMetric = ""
     ) -> float:
         """The metric of `values`, (all windows, classes), on the labelled windows or on a selection of them."""
-        values, competition = values[self.rows[windows]], self.competition
+        values = values[self.rows[windows]]
+        competition = self.competition
         if values.dtype == bool and competition.scored_classes != competition.classes:
             values &= np.isin(competition.classes, competition.scored_classes)
         return self.measure(metric).function(self.truth[windows], values, self.foreign[windows])
@@ -182,6 +193,7 @@ def predict_oof(
     work_dir: StrPath,
     *,
     members: Sequence[str] | Blend = (),
+    group_by: str = "",
     focal: bool = False,
     mixed: bool = True,
     site_places: Mapping[str, Sequence[float]] | None = None,
@@ -192,6 +204,7 @@ def predict_oof(
     ----------
     work_dir : where timelines are cached.
     members : exactly these, by the names of runs or members, or a blend's. By default, all that can be scored.
+    group_by : only runs of this grouping are scored, and outside models. By default the work folder's, if a run has it.
     mixed : focal recordings are first mixed into backgrounds, since clean ones flatter a model.
     site_places : {site: [latitude, longitude]}. There, only species recorded within 60 km are predicted.
     """
@@ -200,10 +213,19 @@ def predict_oof(
         named_groups(runs, members) if members else join_folds(runs), competition, members, notes
     )
     groups = {name: far_enough(folds, notes) for name, folds in groups.items()}
+    competition, others = _in_one_grouping(competition, groups, group_by, work_dir)
+    if not members:
+        fitting = [name for name, folds in groups.items() if not others.issuperset(folds)]
+        cause = f"it is not split by {competition.group_by}. Set `group_by`, or name it in `weights` to ship it."
+        groups = _keep(groups, fitting, cause, notes)
+    elif others:
+        notes.append(
+            f"Not split by {competition.group_by}, and so not scored: {listing(sorted(r.name for r in others))}."
+        )
     sources = {SOUNDSCAPES: _soundscapes(competition), MIXED if mixed else FOCAL: _recordings(competition)}
     origins = Origins(competition)
     masks = {
-        kind: {run: scorable(files, run, origins) for folds in groups.values() for run in folds}
+        kind: {run: scorable(files, run, origins) & (run not in others) for folds in groups.values() for run in folds}
         for kind, (files, _) in sources.items()
     }
     judged = {
@@ -233,13 +255,11 @@ def predict_oof(
             name for name, folds in groups.items() if name in scored or shipped(folds)[0].info["state"] != "stopped"
         ]
         groups = _keep(groups, usable, "it was stopped, and has no score. Resume it, or name it in `weights`.", notes)
-    if unscored := [name for name in groups if name not in scored]:
-        notes.append(f"No labelled file is known to be new to {listing(unscored)}, so no score includes that.")
+    unscored = [name for name in groups if name not in scored]
+    if unjudged := [name for name in unscored if not others.issuperset(groups[name])]:
+        notes.append(f"No labelled file is known to be new to {listing(unjudged)}, so no score includes that.")
         if any(map(may_know_focal, groups.values())):
             notes[-1] += " An outside model has probably trained on the focal recordings."
-    by_day = [name for name, folds in scored.items() if any(run.info["group_by"] == "day" for run in folds)]
-    if by_day and kind == SOUNDSCAPES and default_grouping(files) == "site":
-        notes.append(f"{listing(by_day)}: scored on new days at known sites, since folds.csv began by day.")
     files = files[files["path"].isin(list(found))]
     windows = windows[windows["path"].isin(list(found))]
     files = files.assign(
@@ -247,15 +267,31 @@ def predict_oof(
     )
     made = make_members(competition, groups, scored, work_dir)
     timelines = {
-        made[name]: [[found[path][run] for run in own if run in found[path]] for path in files["path"]]
-        for name, own in scored.items()
+        made[name]: [[found[path][run] for run in folds if run in found[path]] for path in files["path"]]
+        for name, folds in scored.items()
     }
     site_species = {site: species_near(competition.recordings, place) for site, place in (site_places or {}).items()}
     takes_priors = competition.takes_submissions and not competition.edition.wants_decisions
     return OutOfFold(
         competition, kind, competition.edition.metric, files, windows, timelines, site_species, notes,
-        [made[name] for name in unscored], call_rates(competition) if takes_priors else [],
+        [made[name] for name in unscored], call_rates(competition) if takes_priors else [], competition.group_by,
     )  # fmt: skip
+
+
+def _in_one_grouping(
+    competition: Competition, groups: Groups, group_by: str, work_dir: StrPath
+) -> tuple[Competition, set[Run]]:
+    """The competition in the grouping that judges, and the runs of any other."""
+    usual = stored_grouping(competition, workspace.folds_table(Path(work_dir).expanduser()))
+    groupings = groupings_of([run for folds in groups.values() for run in folds], usual)
+    present = list(groupings.values())
+    competition = grouped(competition, group_by or (usual if usual in present or not present else present[0]))
+    others = {run for run, grouping in groupings.items() if grouping != competition.group_by}
+    if competition.windows.empty:  # only focal recordings can judge, and their folds are the same
+        others.clear()
+    if all(others.issuperset(folds) for folds in groups.values()):
+        raise KitError(f"None of {listing(groups)} is split by {group_by}. Train with that `group_by` first.")
+    return competition, others
 
 
 def _of_these_classes(groups: Groups, competition: Competition, named: object, notes: list[str]) -> Groups:
@@ -280,7 +316,8 @@ def oof_of_blend(
     mixed: bool = True,
 ) -> tuple[OutOfFold, Blend]:
     """A stored blend's out-of-fold predictions, and that blend with only the members that they can judge."""
-    oof = predict_oof(competition, runs, work_dir, members=blend, focal=focal, mixed=mixed)
+    group_by = blend.report.get("group_by", "")
+    oof = predict_oof(competition, runs, work_dir, members=blend, group_by=group_by, focal=focal, mixed=mixed)
     weights = {member.name: weight for member, weight in zip(blend.members, blend.stages[-1].weights)}
     spreads = {member.name: member.spread for member in blend.members}
     timelines = {
@@ -297,7 +334,8 @@ def oof_of_blend(
 
 def _soundscapes(competition: Competition) -> tuple[pd.DataFrame, pd.DataFrame]:
     """All soundscapes, since the unlabelled ones tell what a run has seen, and the labelled windows."""
-    files, windows = competition.soundscapes, competition.whole_windows()
+    files = competition.soundscapes
+    windows = competition.whole_windows()
     return files.assign(labelled=files["path"].isin(windows["path"])), windows
 
 
@@ -318,7 +356,8 @@ def _new_to_all(
 ) -> dict[str, list[Run]]:
     """The files that every member can be scored on, each with the runs that may score it."""
     new = np.array([np.any([masks[run] for run in folds], axis=0) for folds in members.values()])
-    paths, sizes = files[["path"]].reset_index(drop=True)[new.all(axis=0)], new.sum(axis=1)
+    paths = files[["path"]].reset_index(drop=True)[new.all(axis=0)]
+    sizes = new.sum(axis=1)
     if len(paths) < sizes.max():
         notes.append(
             f"Only {len(paths)} {kind} are new to all members, though one has {sizes.max()}; "

@@ -47,7 +47,8 @@ class Review:
         table["recordings"] = competition.recordings["primary_label"].value_counts().reindex(table.index, fill_value=0)
         table["labelled windows"] = truth.sum(axis=0)
         for name, values in {"AUC": self.blended, **{f"AUC of {n}": v for n, v in self.members.items()}}.items():
-            table[name] = class_auc(truth, np.nan_to_num(values[oof.rows]))
+            is_known = ~np.isnan(values).all(axis=0)
+            table[name] = class_auc(truth & is_known, np.nan_to_num(values[oof.rows]))
         if (called := self._called()) is not None:
             table["precision"] = (called & truth).sum(axis=0) / pd.Series(called.sum(axis=0), table.index)
             table["recall"] = (called & truth).sum(axis=0) / table["labelled windows"]
@@ -78,7 +79,7 @@ class Review:
         oof = self.oof
         truth = oof.truth
         classes = np.array(oof.competition.classes)
-        values = self.blended[oof.rows]
+        values = np.nan_to_num(self.blended[oof.rows])
         others = values * ~truth
         proposed = others.argmax(axis=1)
         files = oof.files.iloc[oof.file_of].reindex(columns=["filename", "primary_label"])
@@ -154,4 +155,5 @@ def review(
         name: np.where(np.isnan(single.windows), np.nan, people.probabilities([single]))
         for name, single in scores.items()
     }
-    return Review(oof, blend, people.probabilities(list(scores.values())), singles, about)
+    is_unknown = np.isnan(list(singles.values())).all(axis=0)
+    return Review(oof, blend, np.where(is_unknown, np.nan, people.probabilities(list(scores.values()))), singles, about)

@@ -126,6 +126,7 @@ def search(
     blend = dataclasses.replace(tuned, members=members, stages=list(stages), candidates=[] if by_hand else everyone)
     report: dict[str, Any] = {"score": None, "metric": oof.measure().label, "notes": notes}
     report["tuning_scores"] = list(itertools.takewhile(lambda score: score is not None, scores))
+    report["group_by"] = "" if oof.is_focal else oof.group_by
     report["minutes"] = [seconds * minutes_per_second for seconds in _costs(members)]
     if tuned.members:
         blend = dataclasses.replace(blend, calibration=calibrate(oof, tuned))

@@ -94,11 +94,18 @@ def build_dataset(
 
 
 def _warn_if_unscorable(competition: Competition, door: Door, inherited: Marks, fold: Fold) -> None:
-    recordings, soundscapes = competition.recordings, competition.soundscapes
+    recordings = competition.recordings
+    soundscapes = competition.soundscapes
     new_recordings = ~door.recordings & ~door.is_extra & unseen(recordings, inherited) & (ANY_FOCAL not in inherited)
-    new_soundscapes = ~door.soundscapes & soundscapes["labelled"] & unseen(soundscapes, inherited)
+    held_out = ~door.soundscapes & soundscapes["labelled"]
+    new_soundscapes = held_out & unseen(soundscapes, inherited)
     if inherited and fold != "all" and not new_recordings.any() and not new_soundscapes.any():
         print(f"Nothing can score this run: its teachers or weights may have seen all of fold {fold}.")
+    elif new_soundscapes.sum() < held_out.sum():
+        print(
+            f"Fold {fold} holds out {held_out.sum()} labelled soundscapes by {competition.group_by}, but only "
+            f"{new_soundscapes.sum()} are new to its teachers and weights. Give those the same fold and group_by."
+        )
 
 
 def _allowed_classes(competition: Competition, recipe: Recipe) -> list[str]:

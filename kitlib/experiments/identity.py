@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kitlib.base.errors import listing
+from kitlib.competition.folds import default_grouping
 from kitlib.competition.reader import Competition
 from kitlib.experiments.own_parts import behaviour, doubt
 from kitlib.files.storage import fingerprint
@@ -36,7 +37,12 @@ def family_digest(info: RunInfo, recipe: Recipe, competition: Competition, sourc
     tables = (recordings, competition.windows, competition.soundscapes["id"])
     labels = fingerprint([competition.classes, *(table.to_numpy().tolist() for table in tables)])
     minutes = info["minutes"] if recipe.finish_in_time or not info["recipe"]["steps"] else None
-    settings = recipe.changes()
+    settings = recipe.changes() | {"n_folds": info["n_folds"], "group_by": competition.group_by}
+    # These go without saying, as they did for stored runs.
+    if info["n_folds"] == 10:
+        del settings["n_folds"]
+    if competition.group_by in ("", default_grouping(competition.soundscapes)):
+        del settings["group_by"]
     if recipe.epochs:
         settings.pop("steps", None)  # they follow from the fold's size
     parts = {name: behaviour(part) for name, part in info["custom"].items()}
@@ -46,8 +52,13 @@ def family_digest(info: RunInfo, recipe: Recipe, competition: Competition, sourc
 
 def difference(stored: RunInfo, asked: RunInfo) -> str:
     """How a stored run differs from the one that is asked for, in words; empty if at most its own code does."""
-    theirs, ours = ({**info, **info["recipe"], "own parts": sorted(info["custom"])} for info in (stored, asked))
+    theirs, ours = (
+        {**info, **info["recipe"], "n_folds": info["n_folds"], "own parts": sorted(info["custom"])}
+        for info in (stored, asked)
+    )
     keys = [*Recipe.names(), "fold", "seed", "own parts", "weights", "teacher_digests"]
+    if stored["group_by"]:
+        keys.append("group_by")
     changes = [f"{key} {theirs.get(key)!r} -> {ours[key]!r}" for key in keys if theirs.get(key) != ours[key]]
     if stored["state"] == "finished" and is_sized_by_time(stored):
         before, now = (info["minutes"] or math.inf for info in (stored, asked))

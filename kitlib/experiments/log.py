@@ -12,7 +12,7 @@ from kitlib.files.storage import StrPath, lock
 from kitlib.files.tables import as_text, read_table, update_table
 from kitlib.inference.bundle import Bundle
 from kitlib.inference.run import Run
-from kitlib.recipes import RECIPES
+from kitlib.recipes import nearest_recipe
 
 _COLUMNS = [
     *("name", "leaderboard", "note", "local_score", "scored_on", "focal_auc", "member", "fold", "seed", "state"),
@@ -32,8 +32,9 @@ def log_experiments(
         except KitError as error:  # the work that was to be logged is done, and must not fail for this
             print(f"Nothing is added to the experiments: {error}", file=sys.stderr)
             return pd.DataFrame(columns=_COLUMNS)
-        named = table.rename(columns=lambda name: own if (own := name.lower().replace(" ", "_")) in _COLUMNS else name)
-        columns, stored = list(dict.fromkeys([*named.columns, *_COLUMNS])), named.to_dict("records")
+        named = table.rename(columns=lambda name: key if (key := name.lower().replace(" ", "_")) in _COLUMNS else name)
+        columns = list(dict.fromkeys([*named.columns, *_COLUMNS]))
+        stored = named.to_dict("records")
         by_id = {row["id"]: row for row in stored}
         for row in rows:
             if row["id"] not in by_id:
@@ -49,7 +50,8 @@ def _cell(value: object) -> object:
 
 
 def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:
-    info, scored = run.info, dict(scores.loc[run.name]) if scores is not None else {}
+    info = run.info
+    scored = dict(scores.loc[run.name]) if scores is not None else {}
     return {name: info.get(name) for name in ("member", "fold", "seed", "state", "steps", "parent")} | {
         "name": run.name,
         "id": f"{run.name}@{info['identity'][:8]}",  # a name that is used again gets a row of its own
@@ -63,15 +65,13 @@ def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:
 
 def _changes(settings: dict[str, Any]) -> str:
     """The nearest named recipe, and what differs from it."""
-    ways = (
-        [name, *(f"{key}={settings[key]}" for key, value in recipe.to_json().items() if value != settings[key])]
-        for name, recipe in RECIPES.items()
-    )
-    return ", ".join(sorted(ways, key=len)[0])
+    name, changes = nearest_recipe(settings)
+    return ", ".join([name, *(f"{key}={value}" for key, value in changes.items())])
 
 
 def _bundle_row(bundle: Bundle) -> dict[str, Any]:
-    blend, name = bundle.blend, f"bundle-{bundle.name}"
+    blend = bundle.blend
+    name = f"bundle-{bundle.name}"
     weights = (f"{member.name}: {weight:g}" for member, weight in zip(blend.members, blend.stages[-1].weights))
     scores = {"local_score": blend.report.get("score"), "scored_on": blend.report.get("scored_on")}
     return {"name": name, "id": name, "member": ", ".join(weights)} | scores

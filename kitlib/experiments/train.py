@@ -24,7 +24,7 @@ from kitlib.experiments.own_parts import describe_parts
 from kitlib.files.audio import audio_in
 from kitlib.files.storage import StrPath, as_paths, file_digest, fingerprint, plain_name, refuse_inside
 from kitlib.inference.blend import Blend
-from kitlib.inference.run import Run, work_of
+from kitlib.inference.run import Run, runs_in, work_of
 from kitlib.inference.run_info import complete
 from kitlib.models.build import MakeModel, MakePredictor
 from kitlib.recipes import Recipe, get_recipe
@@ -42,6 +42,7 @@ def train(
     folder: StrPath,
     *,
     fold: Fold = 0,
+    group_by: str = "",
     seed: int = 0,
     member: str = "",
     noise_dir: StrPath | None = None,
@@ -70,6 +71,7 @@ def train(
     Parameters
     ----------
     fold : the fold to hold out, or "all" for a final refit.
+    group_by : "site", "day" or "file": what soundscapes are held out by. By default, as the work folder began.
     member : the name under which it is joined with other folds and a refit. By default, those of the same experiment.
     extra_dirs, corrections : folders of more recordings, and a table that relabels, drops, weighs or cuts some.
     max_minutes : for all but a teacher's first pass, counted from `started` (by `time.monotonic`) or from now.
@@ -101,8 +103,10 @@ def train(
     refuse_idle_inputs(recipe, {*own_parts, *(name for name, value in inputs.items() if value)})
 
     work = work_of(folder)
-    split = next((run.info["split"] for run in copies_of(folder, resume_from)), "folds.csv")
-    competition = _with_split(competition, recipe, fold, split, work)
+    stored = next((run.info for run in copies_of(folder, resume_from)), complete({}))
+    split = stored["split"]
+    n_folds = recipe.n_folds or stored["n_folds"] or _n_folds_of_nearest_run(recipe, work)
+    competition = _with_split(competition, n_folds, group_by or stored["group_by"], fold, split, work)
     competition = with_extras(competition, extra_dirs) if extra_dirs else competition
     competition = with_corrections(competition, corrections) if corrections else competition
     start = StartingPoint.at(weights, weights_seen, competition)
@@ -122,6 +126,7 @@ def train(
             "minutes": minutes,
             "custom": describe_parts(own_parts, recipe, len(dataset.classes)),
             "split": split,
+            "n_folds": n_folds or competition.n_folds,
             "group_by": competition.group_by,
             "data": data_digest(dataset),
             "member": plain_name(member, "member") if member else "",
@@ -153,10 +158,20 @@ def _time_limit(recipe: Recipe, max_minutes: float | None) -> float | None:
     return None if recipe.steps or recipe.epochs else DEFAULT_MINUTES
 
 
-def _with_split(competition: Competition, recipe: Recipe, fold: Fold, split: str, work: Path | None) -> Competition:
+def _n_folds_of_nearest_run(recipe: Recipe, work: Path | None) -> int:
+    """Recipes once brought their own `n_folds`. In a work folder that has several from then, each keeps to its own."""
+    runs = [run for run in runs_in(work) if run.info["recipe"].get("n_folds") == 0] if work and work.is_dir() else []
+    settings = recipe.to_json().items()
+    runs.sort(key=lambda run: sum(run.info["recipe"][name] != value for name, value in settings))
+    return runs[0].info["n_folds"] if runs else 0
+
+
+def _with_split(
+    competition: Competition, n_folds: int, group_by: str, fold: Fold, split: str, work: Path | None
+) -> Competition:
     if split != "folds.csv":
-        return with_format_1_folds(competition, recipe.n_folds)
-    competition = with_folds(competition, recipe.n_folds, work and workspace.folds_table(work))
+        return with_format_1_folds(competition, n_folds)
+    competition = with_folds(competition, n_folds, work and workspace.folds_table(work), group_by)
     if fold != "all" and fold not in range(competition.n_folds):
         raise KitError(f"fold must be 0 to {competition.n_folds - 1}, or 'all', not {fold!r}.")
     return competition

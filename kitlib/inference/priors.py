@@ -15,7 +15,8 @@ _FILES_OF_DOUBT = 1.0  # each level counts the level above it as this many files
 
 def call_rates(competition: Competition) -> list[dict[str, Any]]:
     """For each labelled soundscape: its `site`, `hour` and `group`, and each class's share of its windows."""
-    windows, classes = competition.windows, competition.classes
+    windows = competition.windows
+    classes = competition.classes
     rates = (
         pd.DataFrame(label_matrix(windows["labels"], classes), columns=classes)
         .groupby(windows["file"].to_numpy())
@@ -27,9 +28,9 @@ def call_rates(competition: Competition) -> list[dict[str, Any]]:
             "site": site,
             "hour": None if np.isnan(hour) else hour,
             "group": group,
-            "rates": own[own > 0].round(4).to_dict(),
+            "rates": shares[shares > 0].round(4).to_dict(),
         }
-        for (site, hour, group), (_, own) in zip(places[["site", "hour", "group"]].to_numpy(), rates.iterrows())
+        for (site, hour, group), (_, shares) in zip(places[["site", "hour", "group"]].to_numpy(), rates.iterrows())
         if site or not np.isnan(hour)
     ]
 
@@ -44,7 +45,8 @@ class Priors:
     def shift(self, site: str, hour: float, without: str | None = None) -> np.ndarray:
         """(1, classes) log-odds against each class's rate overall. The files of the group `without` are left out."""
         usable = (self.files["group"] != without).to_numpy()
-        at_site, at_hour = (self.files["site"] == site).to_numpy() & bool(site), (self.files["hour"] == hour).to_numpy()
+        at_site = (self.files["site"] == site).to_numpy() & bool(site)
+        at_hour = (self.files["hour"] == hour).to_numpy()
         rate = overall = (self.rates[usable].sum(axis=0) + 0.1) / (usable.sum() + 1)
         for level in (usable & at_hour, usable & at_site, usable & at_site & at_hour):
             rate = (self.rates[level].sum(axis=0) + _FILES_OF_DOUBT * rate) / (level.sum() + _FILES_OF_DOUBT)

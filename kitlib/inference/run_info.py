@@ -20,7 +20,8 @@ class RunInfo(TypedDict):
     weights: str | None  # the SHA-256 of those that it started from
     teacher_digests: list[str] | None
     split: Literal["folds.csv", "0.1.0"]
-    group_by: str  # what its soundscapes were held out by; "" leaves that to the competition
+    n_folds: int  # its recipe's, or else the work folder's
+    group_by: str  # what its soundscapes were held out by; "" leaves that to the work folder
     data: str  # a digest of its examples
     family: str  # a digest of its experiment, whatever the fold
     identity: str  # of those two and the fold
@@ -59,6 +60,10 @@ def read_info(folder: Path) -> RunInfo:
         return info
     # A setting that is newer than the run is off. `crops` only chose its excerpts.
     info["recipe"] = {name: info["recipe"].get(name, off) for name, off in Recipe().to_json().items()}
+    if "n_folds" not in stored:
+        info["n_folds"] = info["recipe"]["n_folds"]
+        if info["n_folds"] in (3, 10):  # the named recipes brought these with them
+            info["recipe"]["n_folds"] = 0
     if "minutes" not in stored:
         info["split"] = "0.1.0"
     if info["state"] == "finished" and is_sized_by_time(info) and not info["minutes"]:

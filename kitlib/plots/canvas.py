@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 # Names stay text in the notebooks' tables too.
 pd.set_option("display.html.use_mathjax", False)
+pd.set_option("display.max_colwidth", 120)  # room for what a score is of
 
 
 def canvas(

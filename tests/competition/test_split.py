@@ -38,7 +38,7 @@ def test_new_and_relabelled_recordings_move_no_others(demo, tmp_path, seed):
 
 def test_a_new_site_joins_and_a_new_file_follows_its_site(demo, tmp_path):
     early = demo.soundscapes[demo.soundscapes["site"] != "S03"][1:]
-    before = with_folds(dataclasses.replace(demo, soundscapes=early), 3, tmp_path / "folds.csv").soundscapes
+    before = with_folds(dataclasses.replace(demo, soundscapes=early), 3, tmp_path / "folds.csv", "site").soundscapes
     after = with_folds(demo, 3, tmp_path / "folds.csv").soundscapes
     assert after["fold"][before.index].equals(before["fold"]) and (after.groupby("site")["fold"].nunique() == 1).all()
     assert set(after["fold"]) == {0, 1, 2}
@@ -58,7 +58,7 @@ def test_soundscapes_that_are_labelled_later_score_new_runs(demo, tmp_path, firs
     runs = [kitlib.train(demo, BRIEF, tmp_path / f"runs/{fold}", fold=fold) for fold in range(3)]
     oof = kitlib.predict_oof(demo, runs, tmp_path)
     assert (oof.kind, len(oof.files)) == ("soundscapes", 9)
-    assert ("new days at known sites" in " ".join(oof.notes)) == bool(first_sites)
+    assert ("new days at known sites" in str(oof)) == bool(first_sites)
     assert with_folds(demo, 3, tmp_path / "folds.csv").soundscapes["fold"][before.index].equals(before["fold"])
 
 
@@ -100,14 +100,28 @@ def test_a_faulty_split_names_its_line(demo, tmp_path, rows, message):
         with_folds(demo, 3, tmp_path / "folds.csv")
 
 
-@pytest.mark.parametrize("recipe", ["cpu", "gpu", "b0", "vanilla"])
-def test_every_class_of_2026_that_has_a_label_is_learnt(real_data, demo, recipe):
+@pytest.fixture(scope="module")
+def real_labels(real_data, demo):
     competition = kitlib.read_competition(real_data / "editions/birdclef-2026")
     recorded = [name for name in competition.classes if "son" not in name[5:8]]  # its train.csv is not at hand
-    competition = dataclasses.replace(
+    return dataclasses.replace(
         competition,
         recordings=made_up(demo, 0, 500).assign(primary_label=np.resize(recorded, 500), secondary_labels=[()] * 500),
     )
+
+
+@pytest.mark.parametrize(("group_by", "judged", "missed"), [("site", 34, 10), ("day", 49, 3), ("file", 65, 1)])
+def test_what_each_grouping_can_judge_in_2026(real_labels, group_by, judged, missed):
+    split = with_folds(real_labels, group_by=group_by)
+    unjudged = kitlib.unjudged_classes(split).index
+    assert (kitlib.fold_table(split).loc["together", "classes in them"], len(unjudged)) == (judged, 75 - judged)
+    groups = split.windows.merge(split.soundscapes).explode("labels").groupby("labels")["group"].nunique()
+    assert (groups[unjudged] > 1).sum() == missed
+
+
+@pytest.mark.parametrize("recipe", ["cpu", "gpu", "b0", "vanilla"])
+def test_every_class_of_2026_that_has_a_label_is_learnt(real_labels, recipe):
+    competition = real_labels
     labelled = set(competition.recordings["primary_label"]).union(*competition.windows["labels"])
     dataset = build_dataset(competition, kitlib.get_recipe(recipe), 0)
     taught = np.any([pool.targets.max(axis=0) == 1 for pool in dataset.pools], axis=0)

@@ -195,7 +195,7 @@ def test_probes_learn_all_classes_and_share_one_pass_with_their_model(named, wor
     assert (
         kitlib.predict(probes[0].folder, named.recordings["path"][held]).iloc[:, 3:].idxmax(axis=1) == "47158son01"
     ).all()
-    assert (table["AUC"] > 0.7).all() and list(table["scored on"].str[-4:-1]) == ["S02", "S03"]
+    assert (table["AUC"] > 0.7).all() and list(table["scored on"].str[-15:-12]) == ["S02", "S03"]
 
     weights = {"probe-0 +1 folds": 2, "perch": 1}
     blend = kitlib.search(kitlib.predict_oof(named, runs, work, members=list(weights)), weights=weights)
