@@ -125,9 +125,14 @@ class Review:
 
 
 def review(
-    competition: Competition, runs: Sequence[Run], work_dir: StrPath, blend_path: StrPath, focal: bool = False
+    competition: Competition,
+    runs: Sequence[Run],
+    work_dir: StrPath,
+    blend_path: StrPath,
+    focal: bool = False,
+    group_by: str = "",
 ) -> Review:
-    """Review the blend at `blend_path`, or the plain mean of all runs if there is none of these runs.
+    """Review the blend at `blend_path`, or the plain mean of all runs if there is none of these runs and this `group_by`.
 
     With `focal`, on held-out focal recordings even if there are labelled soundscapes.
     """
@@ -135,6 +140,7 @@ def review(
     digests = {digest for run in runs for digest in (run.digest, run.spec.sha256)}
     if (
         blend
+        and group_by in ("", blend.report.get("group_by") or group_by)
         and blend.classes == competition.classes
         and all(set(member.runs.values()) <= digests for member in blend.members)
     ):
@@ -144,7 +150,7 @@ def review(
             blend = dataclasses.replace(blend, calibration=blend.calibration and [1.0, 0.0])
         about = "The blend (its search saw these labels, so its scores here flatter it a little)"
     else:
-        oof = predict_oof(competition, runs, work_dir, focal=focal, mixed=False)
+        oof = predict_oof(competition, runs, work_dir, group_by=group_by, focal=focal, mixed=False)
         about = f"The plain mean of all runs ({'the blend is of other runs' if blend else 'there is no blend yet'})"
         blend = Blend.of(competition, oof.members, PostProcessing())
     if oof.files.empty:

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, listing
 from kitlib.base.settings import Count, Positive, checked
 from kitlib.competition.folds import Fold, seeded_sample
 from kitlib.competition.origins import is_group, unseen_groups
 from kitlib.competition.reader import Competition
+from kitlib.competition.split import grouped
 from kitlib.files import mounts
 from kitlib.files.storage import StrPath, atomic_folder, fingerprint, lock, read_document, write_manifest
 from kitlib.inference.blend import Blend
@@ -173,10 +174,11 @@ def pseudo_label(
     by_fold = teachers_by_fold(competition, runs, teachers)
     for fold, group in by_fold.items():
         title = "Any other fold" if fold == OTHER_FOLDS else f"Fold {fold}"
-        sites = ", ".join(unseen_groups(competition.soundscapes, group.seen)) or "none"
+        group_by = max(run.info["group_by"] for run in group.runs)  # an outside model has none
+        groups = listing(unseen_groups(grouped(competition, group_by).soundscapes, group.seen), 12) or "none"
         print(
             f"{title} is labelled by {', '.join(run.name for run in group.runs)}. "
-            f"Labelled sites that can still judge a student: {sites}"
+            f"Labelled {group_by or 'site'}s that can still judge a student: {groups}"
         )
     return label_soundscapes(competition, by_fold, work_dir, power, cap, most_files)
 
