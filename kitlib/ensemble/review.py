@@ -132,7 +132,7 @@ def review(
     focal: bool = False,
     group_by: str = "",
 ) -> Review:
-    """Review the blend at `blend_path`, or the plain mean of all runs if there is none of these runs and this `group_by`.
+    """Review the blend at `blend_path`, or the plain mean of all runs if there is none of these runs and `group_by`.
 
     With `focal`, on held-out focal recordings even if there are labelled soundscapes.
     """

@@ -175,7 +175,7 @@ def pseudo_label(
     for fold, group in by_fold.items():
         title = "Any other fold" if fold == OTHER_FOLDS else f"Fold {fold}"
         group_by = max(run.info["group_by"] for run in group.runs)  # an outside model has none
-        groups = listing(unseen_groups(grouped(competition, group_by).soundscapes, group.seen), 12) or "none"
+        groups = listing(unseen_groups(grouped(competition, group_by).soundscapes, group.seen), 12)
         print(
             f"{title} is labelled by {', '.join(run.name for run in group.runs)}. "
             f"Labelled {group_by or 'site'}s that can still judge a student: {groups}"
