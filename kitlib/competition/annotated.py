@@ -12,7 +12,8 @@ from kitlib.competition.species import BACKGROUND_NAMES, ClassFinder
 from kitlib.files import audio
 from kitlib.files.annotations import find_calls
 
-_NO_CALL, _UNNAMED = "nocall", ""
+_NO_CALL = "nocall"
+_UNNAMED = ""
 _NO_CALL_NAME = re.compile(rf"((no.?call|{'|'.join(BACKGROUND_NAMES)})[_, ]*)+", re.IGNORECASE)
 _DOUBTFUL_NAME = re.compile(r".*\?.*|unk(nown|n)?|unid(entified)?|no.?id|n/?a|-+", re.IGNORECASE)
 _LEAST_OVERLAP_S = 0.25  # or half of a shorter call

@@ -94,7 +94,7 @@ class Edition(Checked):
             name = functools.partial(self.column_name, table)
             return read_table(folder / table, required, keep_case=table == self.sample_table, column_name=name)
         except MissingColumn as error:
-            remedy = "If it has another name now, set edition: {columns: {their_name: the_kit's_name}}."
+            remedy = "If it has another name now, set edition: {columns: {their_name: our_name}}."
             raise MissingColumn(f"{error} {remedy}") from error
 
     @property

@@ -311,7 +311,10 @@ def remove_at_random(oof: OutOfFold, rule: PostProcessing, trials: int = 3) -> l
     rng, outcomes = np.random.default_rng(0), []
     blend, start = fit(oof, oof.members, rule)
     for _ in range(max(1, trials)):
-        kept, stage, best, improved = oof.members, blend.stages[-1], start, True
+        kept = oof.members
+        stage = blend.stages[-1]
+        best = start
+        improved = True
         while improved:
             improved = False
             for member in [kept[index] for index in rng.permutation(len(kept))]:
@@ -319,6 +322,9 @@ def remove_at_random(oof: OutOfFold, rule: PostProcessing, trials: int = 3) -> l
                     scores = [oof.scores(other, rule) for other in rest]
                     trial, score = retune(oof, scores, rule, stage._replace(weights=[1.0] * len(rest)))
                     if score > best:
-                        kept, stage, best, improved = rest, trial, score, True
+                        kept = rest
+                        stage = trial
+                        best = score
+                        improved = True
         outcomes.append((best, kept))
     return max(outcomes, key=lambda outcome: outcome[0])[1]

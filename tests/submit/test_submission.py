@@ -384,7 +384,7 @@ def test_a_packed_bundle_follows_a_sample_that_changed_or_stops(demo, bundle, da
 
     output = tmp_path / "out.csv"
     sample("s_1_3", "s_1_6", "s_1_9")
-    with pytest.raises(KitError, match="3 s windows, but the bundle was made for 5 s"):
+    with pytest.raises(KitError, match="3 s windows, but window_s is 5"):
         write_submission(bundle, data, output)
     samples = np.random.default_rng(0).normal(0, 0.002, 20 * 32000)
     samples[10 * 32000 : 15 * 32000] += soundfile.read(demo.recordings["path"][0])[0][: 5 * 32000]
