@@ -80,6 +80,11 @@ def stored_grouping(competition: Competition, path: Path) -> str:
     return _first(_parse(_read(path), competition)["group_by"], default_grouping(competition.soundscapes))
 
 
+def stored_counts(path: Path) -> set[float]:
+    """Each `n_folds` that the table at `path` has rows for. A team's table has none."""
+    return set(numbers(_read(path), "n_folds").dropna())
+
+
 def _first(cells: pd.Series, otherwise: Any) -> Any:
     return next(filter(None, cells), otherwise)
 

@@ -14,7 +14,7 @@ from kitlib.competition.corrections import with_corrections
 from kitlib.competition.extras import with_extras
 from kitlib.competition.folds import Fold
 from kitlib.competition.reader import Competition
-from kitlib.competition.split import with_folds, with_format_1_folds
+from kitlib.competition.split import stored_counts, with_folds, with_format_1_folds
 from kitlib.experiments.examples import build_dataset
 from kitlib.experiments.folder import RunFolder, copies_of
 from kitlib.experiments.identity import data_digest, family_digest
@@ -105,7 +105,7 @@ def train(
     work = work_of(folder)
     stored = next((run.info for run in copies_of(folder, resume_from)), complete({}))
     split = stored["split"]
-    n_folds = recipe.n_folds or stored["n_folds"] or _n_folds_of_nearest_run(recipe, work)
+    n_folds = recipe.n_folds or stored["n_folds"] or _n_folds_of_nearest_run(recipe, work, resume_from)
     competition = _with_split(competition, n_folds, group_by or stored["group_by"], fold, split, work)
     competition = with_extras(competition, extra_dirs) if extra_dirs else competition
     competition = with_corrections(competition, corrections) if corrections else competition
@@ -158,12 +158,16 @@ def _time_limit(recipe: Recipe, max_minutes: float | None) -> float | None:
     return None if recipe.steps or recipe.epochs else DEFAULT_MINUTES
 
 
-def _n_folds_of_nearest_run(recipe: Recipe, work: Path | None) -> int:
-    """Recipes once brought their own `n_folds`. In a work folder that has several from then, each keeps to its own."""
-    runs = [run for run in runs_in(work) if run.info["recipe"].get("n_folds") == 0] if work and work.is_dir() else []
+def _n_folds_of_nearest_run(recipe: Recipe, work: Path | None, resume_from: Sequence[StrPath]) -> int:
+    """Recipes once brought their own `n_folds`. New folds must join the runs that were stored with those."""
+    table = work and workspace.folds_table(work)
+    if not table or not table.exists() or len(counts := stored_counts(table)) == 1:
+        return 0
+    infos = [run.info for root in (table.parent, *resume_from) for run in runs_in(Path(root))]
+    infos = [info for info in infos if info["recipe"].get("n_folds") == 0 and (info["n_folds"] in counts or not counts)]
     settings = recipe.to_json().items()
-    runs.sort(key=lambda run: sum(run.info["recipe"][name] != value for name, value in settings))
-    return runs[0].info["n_folds"] if runs else 0
+    infos.sort(key=lambda info: sum(info["recipe"][name] != value for name, value in settings))
+    return infos[0]["n_folds"] if infos else 0
 
 
 def _with_split(
