@@ -1,6 +1,7 @@
 """Carrying out a run, in each of its processes: from the starting model to the export, within the time limit."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import gc
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.optim.swa_utils import update_bn
 
 from kitlib import workspace
 from kitlib.base.errors import KitError
@@ -69,7 +71,9 @@ def run_job(job: Job, world: World) -> Run:
 
 
 def _fit_network(job: Job, world: World) -> None:
-    recipe, dataset, checkpoint = job.recipe, job.dataset, job.folder.checkpoint
+    recipe = job.recipe
+    dataset = job.dataset
+    checkpoint = job.folder.checkpoint
     if world.broadcast(checkpoint.exists()) != checkpoint.exists():
         raise KitError(f"To resume, every machine must see {job.folder.path}. Put it on a shared disk, or copy it.")
     if "model" in job.own_parts:  # its front end subtracts no median, so it must train at the recordings' own levels
@@ -82,7 +86,8 @@ def _fit_network(job: Job, world: World) -> None:
     paths = [clip.path for clip in dataset.training_clips + dataset.validation.clips]
     loader = Loader(dataset, recipe, job.seed, ClipReader(paths, work_of(job.folder.path)))
     model = _starting_model(job)
-    excerpt = loader.batch(0).waves[0].numpy()
+    waves = loader.batch(0).waves
+    excerpt = waves[0].numpy()
     trainer = Trainer(model, loader, job.loss, job.own_parts.get("augmentation"), checkpoint, world, job.callback)
 
     def export_into(folder: Path) -> NetworkSpec:
@@ -93,8 +98,12 @@ def _fit_network(job: Job, world: World) -> None:
 
     # A trial shows now that the model can be exported, and how much time to keep for it.
     began = time.monotonic()
-    with tempfile.TemporaryDirectory() as trial:
-        export(model, recipe, dataset.classes, Path(trial), excerpt)
+    trial = copy.deepcopy(model)
+    # Without its batch norms' statistics, a deep network's logits vanish or explode, and say nothing of the export.
+    update_bn([waves[:4]], trial, world.device)
+    with tempfile.TemporaryDirectory() as scratch:
+        export(trial, recipe, dataset.classes, Path(scratch), excerpt)
+    del trial
     kept_s = 1.5 * (time.monotonic() - began) + _CLOSING_S
     session_end = time.monotonic() + 60 * workspace.minutes_left()
     trainer.fit(deadline - kept_s, session_end - kept_s)

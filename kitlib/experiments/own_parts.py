@@ -139,7 +139,8 @@ def _trial(name: str, part: Any, recipe: Recipe, n_classes: int, device: str) ->
     """Two numbers for each of its outputs on seeded noise: the logarithm of its RMS, and a random projection."""
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(0)
-    size, samples = recipe.batch_size, round(recipe.excerpt_s * RATE)
+    size = recipe.batch_size
+    samples = round(recipe.excerpt_s * RATE)
     targets = (torch.rand(size, n_classes) < 0.3).float()
     shape = {"loss": (size, n_classes), "predictor": (2, 1, recipe.bands, samples // recipe.hop), "model": (2, samples)}
     noise = torch.randn(shape.get(name, (size, samples))) * (2 if name in ("loss", "predictor") else 0.05)

@@ -308,6 +308,6 @@ def check_export(network: Network, probe: Path) -> float:
         raise KitError(f"{probe} is missing or damaged, so the export cannot be checked: {error}") from error
     logits = network(network.spec.features(samples)).logits
     difference = float(np.abs(logits - expected).max()) if logits.shape == expected.shape else np.inf
-    if not difference <= TOLERANCE:
+    if not difference <= TOLERANCE * max(1, np.abs(expected).max() / 10):  # after a few steps they may be thousands
         raise KitError(f"{network.path} does not give PyTorch's logits: they differ by up to {difference:.3g}.")
     return difference

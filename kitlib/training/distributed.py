@@ -64,7 +64,8 @@ def run_distributed(work: Callable[[World], Result], processes: int) -> Result:
     if torch.cuda.is_available() and processes > torch.cuda.device_count():
         raise KitError(f"processes={processes} does not fit this machine's {torch.cuda.device_count()} GPUs.")
     with tempfile.TemporaryDirectory() as folder:
-        address, arrivals = f"file://{folder}/store", torch.multiprocessing.get_context("spawn").Semaphore(0)
+        address = f"file://{folder}/store"
+        arrivals = torch.multiprocessing.get_context("spawn").Semaphore(0)
         # cloudpickle carries along what was defined in a notebook's cells.
         arguments = (cloudpickle.dumps(work), processes, address, arrivals)
         others = torch.multiprocessing.spawn(_follow, arguments, processes - 1, join=False)
@@ -97,7 +98,8 @@ def _follow(index: int, pickled_work: bytes, count: int, address: str, arrivals:
 
 
 def _join(work: Callable[[World], Result], rank: int, count: int, address: str) -> Result:
-    threads, device = torch.get_num_threads(), _device(rank)
+    threads = torch.get_num_threads()
+    device = _device(rank)
     torch.set_num_threads(max(1, usable_cores() // count))
     distributed.init_process_group(_backend(), address, _PATIENCE, count, rank)
     try:

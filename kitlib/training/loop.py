@@ -99,13 +99,15 @@ class Trainer:
             if self.loader.dataset.soft_targets:
                 logits, further_loss = learner(waves, batch.embeddings)
             else:
-                logits, further_loss = learner(waves), 0
+                logits = learner(waves)
+                further_loss = 0
         copies = len(logits) // len(waves)  # multi-sample dropout
         return mean_loss(self.loss, logits, targets.repeat(copies, 1), batch.weights.repeat(copies)) + further_loss
 
     def step(self, batch: Batch) -> Tensor:
         """One update. Returns the loss, without waiting for it."""
-        recipe, state = self.recipe, self.state
+        recipe = self.recipe
+        state = self.state
         # The same step draws the same numbers after a resume.
         torch.manual_seed(np.random.SeedSequence([self.loader.seed, state.step, self.world.rank]).generate_state(1)[0])
         body_share = recipe.pretrained_rate if state.step >= recipe.freeze_steps else 0
@@ -132,7 +134,9 @@ class Trainer:
 
         A schedule that goes by time is fitted to `deadline`. `session_end` only ever interrupts it.
         """
-        recipe, state, world = self.recipe, self.state, self.world
+        recipe = self.recipe
+        state = self.state
+        world = self.world
         validation_batches = len(self.loader.dataset.validation.clips) / recipe.batch_size * world.size
         clock = Clock(deadline, session_end, validation_batches)
         may_shorten = not recipe.steps or (recipe.finish_in_time and recipe.schedule == "cosine")
@@ -216,7 +220,8 @@ class Trainer:
     @torch.no_grad()
     def _held_out_scores(self) -> tuple[float | None, float | None]:
         model = self.best_model.eval()
-        logits, targets = [], []
+        logits = []
+        targets = []
         for batch in self.loader.validation_batches(speed.reader_count(self.world.device, self.world.size)):
             batch = batch.to(self.world.device)
             with self._autocast() if self.precision != torch.float16 else contextlib.nullcontext():

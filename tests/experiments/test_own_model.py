@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ import torch
 from helpers import ROOT, run_notebook, with_own_model
 from own_models import Framewise, Lstm, Sed
 from safetensors.torch import load_file
+from torch import nn
 
 import kitlib
 from kitlib import KitError
 from kitlib.ensemble.members import join_folds
-from kitlib.experiments import own_parts
+from kitlib.experiments import job, own_parts
 from kitlib.files import audio
 from kitlib.plots.mistakes import case_figure
 from kitlib.training.loop import Trainer
@@ -113,6 +115,26 @@ def test_it_starts_from_its_own_checkpoint_and_from_its_run(demo, tmp_path):
     second = kitlib.train(demo, barely, tmp_path / "second", model=Sed, weights=first.folder)
     for key, weight in kitlib.load_model(second.folder, model=Sed).named_parameters():
         torch.testing.assert_close(weight, state[key], rtol=0, atol=1e-5)
+
+
+class Deep(Framewise):
+    """Each layer gains a hundredfold, until its batch norm has learnt to undo that."""
+
+    def __init__(self, n_classes):
+        super().__init__(n_classes)
+        for _ in range(3):
+            layer = nn.Conv1d(24, 24, 1)
+            layer.weight.data *= 100
+            self.conv.extend([layer, nn.BatchNorm1d(24)])
+
+
+def test_the_trial_export_is_of_a_model_whose_batch_norms_fit_the_data(demo, tmp_path, monkeypatch):
+    export = mock.Mock(side_effect=KitError("enough"))
+    monkeypatch.setattr(job, "export", export)
+    with pytest.raises(KitError, match="enough"):
+        kitlib.train(demo, BRIEF, tmp_path / "run", model=Deep)
+    model, *_, excerpt = export.call_args.args
+    assert model.eval()(torch.from_numpy(excerpt)[None]).abs().max() < 100
 
 
 class Branching(Framewise):

@@ -212,7 +212,7 @@ def test_a_users_own_parts_train_and_export(demo, tmp_path):
     run = kitlib.train(
         demo, RECIPE, tmp_path / "run", predictor=predictor, loss=losses.focal, augmentation=augmentation
     )
-    assert run.spec.geometry == (5, 2, 0) and calls.count(4) == 9
+    assert run.spec.geometry == (5, 2, 0) and calls.count(4) == 10
     with pytest.raises(KitError, match="different run"):
         kitlib.train(demo, RECIPE, tmp_path / "run", predictor=predictor, loss=losses.bce, augmentation=augmentation)
 
