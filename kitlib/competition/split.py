@@ -14,6 +14,7 @@ from kitlib.competition.folds import (
     UNASSIGNED,
     default_grouping,
     recording_folds,
+    recordist_groups,
     soundscape_folds,
     soundscape_groups,
 )
@@ -24,7 +25,7 @@ from kitlib.files.storage import lock
 from kitlib.files.tables import as_text, numbers, read_table, refuse_cells, update_table
 
 _N_FOLDS = 10
-_DEMO_FOLDS = 3  # it has three sites
+_FEW_FOLDS = 3  # where ten would not get two recordists each
 
 
 def with_folds(
@@ -172,8 +173,8 @@ def _assign(competition: Competition, n_folds: int, known: pd.Series) -> Competi
     def known_for(files: pd.DataFrame) -> np.ndarray:
         return files["id"].map(known).fillna(UNASSIGNED).to_numpy(int)
 
-    n_folds = n_folds or (_DEMO_FOLDS if competition.synthetic else _N_FOLDS)
     recordings = competition.recordings
+    n_folds = n_folds or (_FEW_FOLDS if 0 < len(set(recordist_groups(recordings))) < 2 * _N_FOLDS else _N_FOLDS)
     soundscapes = competition.soundscapes
     only_here = set(competition.classes) - set(recordings["primary_label"])
     return dataclasses.replace(

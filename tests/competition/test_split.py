@@ -20,9 +20,14 @@ def made_up(demo, seed, count):
     rng = np.random.default_rng(seed)
     ids = [f"XC{seed}-{number}" for number in range(count)]
     rows = demo.recordings.sample(count, replace=True, random_state=seed).reset_index(drop=True)
-    return rows.assign(
-        id=ids, filename=[f"a/{name}.ogg" for name in ids], author=rng.integers(0, 60 + 40 * seed, count).astype(str)
-    )
+    authors = rng.integers(0, 60 + 40 * seed, count)
+    return rows.assign(id=ids, filename=[f"a/{name}.ogg" for name in ids], author=authors.astype(str), group=authors)
+
+
+def test_few_recordists_get_few_folds_so_that_none_is_empty(demo):
+    for recordings, count in ((demo.recordings.query("group < 6"), 3), (made_up(demo, 0, 200), 10)):
+        split = with_folds(dataclasses.replace(demo, recordings=recordings))
+        assert split.n_folds == count and set(split.recordings["fold"]) >= set(range(count))
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
