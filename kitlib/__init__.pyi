@@ -32,7 +32,6 @@ from .inference.blend import Blend as Blend
 from .inference.blend import Member as Member
 from .inference.bundle import Bundle as Bundle
 from .inference.bundle import pack as pack
-from .inference.load import load_model as load_model
 from .inference.run import Run as Run
 from .inference.run import find_runs as find_runs
 from .inference.timeline import Timeline as Timeline
@@ -40,6 +39,7 @@ from .models.build import build_model as build_model
 from .presence.model import PresenceModel as PresenceModel
 from .recipes import Recipe as Recipe
 from .recipes import get_recipe as get_recipe
+from .scoring.load import load_model as load_model
 from .submit.offline import write_submission as write_submission
 from .teachers.embeddings import embed as embed
 from .teachers.outside import import_onnx as import_onnx

@@ -17,8 +17,8 @@ from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.inference.run import Run
-from kitlib.inference.stored import cpu_seconds
 from kitlib.recipes import Recipe, nearest_recipe
+from kitlib.scoring.stored import cpu_seconds
 
 _PLAIN = PostProcessing()
 _DRAWS = 500

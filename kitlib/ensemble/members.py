@@ -9,7 +9,7 @@ from kitlib.ensemble.scales import logit_spreads
 from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.run import Run, runs_by_digest
-from kitlib.inference.stored import cpu_seconds
+from kitlib.scoring.stored import cpu_seconds
 
 Groups = dict[str, list[Run]]  # by a member's name: its folds, and its refit
 

@@ -13,7 +13,7 @@ from kitlib.competition.reader import Competition
 from kitlib.files import audio
 from kitlib.files.storage import file_version, fingerprint
 from kitlib.inference.run import Run
-from kitlib.inference.stored import Excerpt, central_excerpt
+from kitlib.scoring.stored import Excerpt, central_excerpt
 
 
 def in_backgrounds(competition: Competition, wanted: Mapping[str, Sequence[Run]]) -> Excerpt:

@@ -28,8 +28,8 @@ from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import STEPS, PostProcessing, Scores, answer, member_scores
 from kitlib.inference.priors import Priors, call_rates
 from kitlib.inference.run import Run
-from kitlib.inference.stored import CENTRAL_S, central_excerpt, stored_timelines
 from kitlib.inference.timeline import Timeline, count_windows
+from kitlib.scoring.stored import CENTRAL_S, central_excerpt, stored_timelines
 from kitlib.submit.own_step import window_table
 
 SOUNDSCAPES, FOCAL, MIXED = "soundscapes", "focal recordings", "focal recordings mixed into unseen backgrounds"

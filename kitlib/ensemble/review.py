@@ -17,7 +17,7 @@ from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend
 from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run
-from kitlib.inference.stored import central_span
+from kitlib.scoring.stored import central_span
 
 _MOST_PER_CLASS = 2  # so that one confusion does not fill the page
 _LIKELY = 0.5

@@ -8,7 +8,7 @@ from kitlib.files import audio
 from kitlib.files.storage import StrPath
 from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run
-from kitlib.inference.stored import stored_timelines
+from kitlib.scoring.stored import stored_timelines
 
 _SPREAD_FILES = 32
 _SPREAD_WINDOWS = 2

@@ -21,10 +21,10 @@ from kitlib.experiments.examples import build_dataset
 from kitlib.experiments.train import train
 from kitlib.files import audio
 from kitlib.inference.chunks import compute_timelines
-from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.run import Run
 from kitlib.models.build import build_model
 from kitlib.recipes import Recipe, get_recipe
+from kitlib.scoring.gpu import fastest_networks
 from kitlib.training.clips import ClipReader
 from kitlib.training.clock import Clock
 from kitlib.training.dataset import Dataset

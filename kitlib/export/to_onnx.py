@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
+from kitlib.export.geometry import measure_geometry
 from kitlib.export.stand_ins import StandIns
 from kitlib.files import audio
 from kitlib.files.storage import file_digest
@@ -19,7 +20,6 @@ from kitlib.inference.graphs import strip_source
 from kitlib.inference.network import EMBEDDING, MAXIMUM, Network, NetworkSpec, check_export
 from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor
-from kitlib.models.geometry import measure_geometry
 from kitlib.models.model import Model
 from kitlib.models.own import blaming
 from kitlib.recipes import Recipe

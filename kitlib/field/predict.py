@@ -16,10 +16,10 @@ from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_version, fingerprint
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
-from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.postprocessing import Stage
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import window_places
+from kitlib.scoring.gpu import fastest_networks
 
 
 def predict(

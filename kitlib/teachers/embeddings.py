@@ -11,8 +11,8 @@ from kitlib.files.storage import StrPath
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.network import Network
 from kitlib.inference.run import Run, work_of
-from kitlib.inference.stored import stored_timelines
 from kitlib.inference.timeline import Timeline, count_windows, window_places
+from kitlib.scoring.stored import stored_timelines
 
 
 def window_embeddings(timeline: Timeline, window_s: float) -> np.ndarray:

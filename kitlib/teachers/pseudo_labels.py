@@ -19,8 +19,8 @@ from kitlib.files import mounts
 from kitlib.files.storage import StrPath, atomic_folder, fingerprint, lock, read_document, write_manifest
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
-from kitlib.inference.stored import stored_timelines
 from kitlib.inference.timeline import window_places
+from kitlib.scoring.stored import stored_timelines
 from kitlib.teachers.teacher import OTHER_FOLDS, Teachers, for_fold, teachers_by_fold
 
 _POWERS = (0.6, 1.5)  # what `power` may come to by default

@@ -19,8 +19,8 @@ from kitlib.files.storage import StrPath
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.postprocessing import PostProcessing, Stage
 from kitlib.inference.run import Run, runs_by_digest
-from kitlib.inference.stored import stored_timelines
 from kitlib.inference.timeline import Timeline
+from kitlib.scoring.stored import stored_timelines
 from kitlib.teachers.embeddings import window_embeddings
 
 OTHER_FOLDS = -1  # among teachers by fold: for a student whose fold none of them has

@@ -19,7 +19,7 @@ from kitlib.inference.bundle import pack
 from kitlib.inference.network import Network
 from kitlib.inference.postprocessing import PostProcessing
 from kitlib.inference.run import Run, find_runs
-from kitlib.inference.stored import stored_timelines
+from kitlib.scoring.stored import stored_timelines
 from kitlib.submit.offline import write_submission
 from kitlib.teachers.outside import import_onnx
 from kitlib.teachers.pseudo_labels import PseudoLabels, pseudo_label, sharpen

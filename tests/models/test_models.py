@@ -7,12 +7,12 @@ from torch import nn
 
 import kitlib
 from kitlib import KitError
+from kitlib.export.geometry import measure_geometry
 from kitlib.export.to_onnx import export
 from kitlib.files.audio import read_excerpt
 from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.network import Network
 from kitlib.models.frontend import FrontEnd
-from kitlib.models.geometry import measure_geometry
 from kitlib.models.pooling import Pooling
 from kitlib.recipes import RECIPES
 from kitlib.spectrogram import Spectrogram

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import kitlib
 from kitlib import KitError, cli
 from kitlib.experiments.examples import build_dataset
-from kitlib.inference import gpu, load
+from kitlib.scoring import gpu, load
 from kitlib.teachers.teacher import TeacherOutputs
 from kitlib.training import loop, losses, speed
 from kitlib.training.clips import ClipReader

@@ -49,7 +49,7 @@ def fastest_networks(threads: int) -> Callable[[Path, NetworkSpec], Network]:
 
 def _in_torch(network: Network, device: str) -> Network:
     """The network stays on the CPU unless the device gives the same for some noise."""
-    from kitlib.inference.load import BatchedModel
+    from kitlib.scoring.load import BatchedModel
 
     features = network.spec.features
     noise = features(trial_noise(5 * features.rate))

@@ -12,10 +12,10 @@ from kitlib.files import audio
 from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_version
 from kitlib.inference.chunks import compute_timelines, file_timelines
-from kitlib.inference.gpu import fastest_networks
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import Timeline
+from kitlib.scoring.gpu import fastest_networks
 
 CENTRAL_S = 30  # of a focal recording, as in Schlüter 2021
 # From a path to what is scored in place of that file: a key that JSON can hold, and a way to get the samples.
