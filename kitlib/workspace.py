@@ -69,6 +69,8 @@ def run_folders(run_dirs: StrPath | Sequence[StrPath], work: Path) -> list[Path]
 def earlier_result(name: str, work: Path) -> Path:
     """Where another notebook left `name`, such as "blend.json": in the work folder, or else in an attached input."""
     found = [folder / name for folder in mounts.attached() if (folder / name).exists()]
+    # The quickstart's output is attached for its library or its runs, so its blend gives way to a later one.
+    found = [path for path in found if not path.with_name("kitlib-library").exists()] or found
     return mounts.only(found, name, "Detach the others.") if found and not (work / name).exists() else work / name
 
 

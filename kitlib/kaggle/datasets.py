@@ -19,6 +19,7 @@ from kitlib.base.errors import KitError, listing
 from kitlib.files.notebooks import read_notebook
 from kitlib.files.storage import atomic_folder, file_digest, fingerprint, read_document, write_manifest
 from kitlib.inference.bundle import Bundle
+from kitlib.kaggle import kitlib_setup
 
 PYTHONS = ("3.12", "3.13")
 # Kaggle drops +, and refuses a whole dataset for &, @, ', [ and others, at any depth. It has published no list.
@@ -83,22 +84,17 @@ def bundle(project: Path, user: str, bundle_dir: Path) -> Dataset:
 def runtime(project: Path, user: str) -> list[Dataset]:
     """The library and the wheels, which every kernel attaches."""
     return [
-        _library(project / "datasets" / "kitlib-library", user),
-        _wheels(project / "datasets" / "kitlib-wheels", user),
+        library(project / "datasets" / "kitlib-library", user),
+        wheels(project / "datasets" / "kitlib-wheels", user),
     ]
 
 
 def packages() -> dict[str, str]:
     """What Kaggle's image may lack, in the versions that checked the exports here."""
-    versions = {
-        name: importlib.metadata.version(name)
-        for name in ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock", "ml_dtypes")
-    }
-    # Only exports need these, and they fit each other. This onnx takes any protobuf that an image may have.
-    return versions | {"onnx": "1.18.0", "protobuf": "5.29.5", "onnxscript": "0.7.2", "onnx_ir": "1.2.0"}
+    return {name: importlib.metadata.version(name) for name in kitlib_setup.UNPINNED} | kitlib_setup.PINNED
 
 
-def _library(folder: Path, user: str) -> Dataset:
+def library(folder: Path, user: str) -> Dataset:
     package = Path(workspace.__file__).parent
     with tempfile.TemporaryDirectory() as scratch:
         # The CLI skips sub-folders and Kaggle unpacks a .zip at varying depth, but a .whl stays whole.
@@ -112,10 +108,12 @@ def _library(folder: Path, user: str) -> Dataset:
                     f"kitlib/templates/{name}", nbformat.writes(read_notebook(workspace.templates() / name))
                 )
         files = {"kitlib.whl": Path(scratch, "kitlib.whl"), "kitlib_setup.py": package / "kaggle" / "kitlib_setup.py"}
-        return build(folder, user, files, packages=list(packages()))
+        return build(folder, user, files)
 
 
-def _wheels(folder: Path, user: str) -> Dataset:
+def wheels(folder: Path, user: str) -> Dataset:
+    if attached := kitlib_setup.attached("kitlib-wheels"):  # this session runs on those, and may be offline
+        return build(folder, user, {path.name: path for path in attached[0].glob("*.whl")})
     pins = [f"{name}=={version}" for name, version in packages().items()]
     wanted = [*PYTHONS, *pins]
     earlier = read_document(folder / "kitlib.json") if (folder / "kitlib.json").exists() else {}

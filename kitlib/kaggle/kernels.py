@@ -11,6 +11,7 @@ import nbformat
 
 from kitlib import workspace
 from kitlib.base.errors import KitError
+from kitlib.files import mounts
 from kitlib.files.notebooks import read_notebook, tagged
 from kitlib.files.storage import StrPath, atomic_file, fingerprint, write_text
 from kitlib.inference.bundle import Bundle
@@ -19,6 +20,7 @@ from kitlib.kaggle.datasets import Dataset, check_slug
 
 SOURCE_LIMIT = 1_000_000  # bytes
 INFERENCE = Path("submission", "inference.ipynb")
+_ANY_USER = "KAGGLE_USER"
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,31 @@ def stage_submission(bundle_dir: StrPath, user: str, work: Path, postprocess: st
     fields |= {"dataset_sources": [dataset.id for dataset in uploads] + added, "competition_sources": [competition]}
     kernel_id = describe(code_file, user, "kitlib-submission", gpu=False, internet=False, fields=fields)
     return Kernel(code_file.parent, kernel_id, uploads, competition)
+
+
+def save_runtime(work: Path, postprocess: str = "") -> None:
+    """On Kaggle, put into a notebook's output what the offline run needs beside the bundle. Elsewhere, do nothing.
+
+    That is the library and the wheels, as the CLI would upload them, and the inference notebook with `postprocess`.
+    """
+    if not mounts.on_kaggle():
+        return
+    datasets.library(work / "kitlib-library", _ANY_USER)
+    datasets.wheels(work / "kitlib-wheels", _ANY_USER)
+    shutil.copyfile(workspace.templates() / INFERENCE, work / INFERENCE.name)
+    _carry(postprocess, work / INFERENCE.name)
+
+
+def how_to_submit(work: Path) -> str:
+    """The next step for the bundle in a work folder, on Kaggle or elsewhere."""
+    if not mounts.on_kaggle():
+        return f"To submit, run 07_package with your kaggle_user, and with work_dir {work}."
+    return (
+        "To submit:\n"
+        "1. Save a version of this notebook, with all cells run. Download inference.ipynb from its output.\n"
+        "2. Import that as a new notebook. Attach the competition and this notebook's output.\n"
+        "3. Turn the internet and the GPU off there, save a version, and submit it."
+    )
 
 
 def _carry(postprocess: str, code_file: Path) -> None:

@@ -1,10 +1,10 @@
-"""Run by each notebook's set-up cell on Kaggle, from the library dataset: makes kitlib importable, offline.
+"""Run by each notebook's set-up cell where kitlib is not installed, as on Kaggle: makes it importable.
 
-It changes nothing of the image. The library, and the packages that the image lacks, go into scratch space.
+It lies in a packed library (`kitlib-library`), or in a copy of the repository. It changes nothing of the image: the
+packages that the image lacks go into scratch space, from attached wheels or else from the internet.
 """
 
 import importlib.metadata
-import json
 import os
 import subprocess
 import sys
@@ -13,42 +13,60 @@ import time
 import zipfile
 from pathlib import Path
 
+# What Kaggle's image may lack.
+UNPINNED = ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock", "ml_dtypes")
+# Only exports need these, and they fit each other. This onnx takes any protobuf that an image may have.
+PINNED = {"onnx": "1.18.0", "protobuf": "5.29.5", "onnxscript": "0.7.2", "onnx_ir": "1.2.0"}
 # An image's onnx may not import: 1.24 does not with protobuf 5. Its ONNX Runtime has not checked the exports.
 ALWAYS_OURS = {"onnx", "onnxruntime"}
 
 
-def attached(slug: str) -> list[Path]:
+def attached(name: str) -> list[Path]:
+    """The datasets of this name, and then the folders of this name in notebooks' outputs."""
     inputs = Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle"), "input")
-    return [path for place in ("", "datasets/*/", "datasets/organizations/*/") for path in inputs.glob(place + slug)]
+    places = ("", "datasets/*/", "datasets/organizations/*/", "notebooks/*/*/", "*/")
+    return [path for place in places for path in sorted(inputs.glob(place + name))]
 
 
-def install(names: list[str], target: str) -> None:
-    wheels = attached("kitlib-wheels")
-    if not wheels:
-        raise RuntimeError(f"The kit needs {', '.join(names)}. Attach the dataset kitlib-wheels.")
-    options = ["--isolated", "--no-index", "--no-deps", "--no-compile", f"--find-links={wheels[0]}", "--target", target]
-    pip = subprocess.run([sys.executable, "-m", "pip", "install", *options, *names], capture_output=True, text=True)
-    if pip.returncode:
-        raise RuntimeError(
-            f"{wheels[0]} cannot give {', '.join(names)} to Python {sys.version.split()[0]}. If Kaggle has moved to a "
-            f"newer Python, add it to kitlib.kaggle.datasets.PYTHONS and package again.\n{pip.stderr}"
+def install(names: list[str], target: str, wheels: Path | None) -> None:
+    if wheels:
+        options = ["--isolated", "--no-index", f"--find-links={wheels}", *names]
+        failure = (
+            f"{wheels} cannot give {', '.join(names)} to Python {sys.version.split()[0]}. If Kaggle has moved to a "
+            "newer Python, add it to kitlib.kaggle.datasets.PYTHONS and package again."
         )
+    else:
+        options = ["--retries=1", *(f"{name}=={PINNED[name]}" if name in PINNED else name for name in names)]
+        failure = (
+            f"The kit needs {', '.join(names)}. Turn the internet on in the notebook's settings. "
+            "To stay offline, attach the output of 00_quickstart or 07_package, or the dataset kitlib-wheels."
+        )
+    command = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", target, *options]
+    pip = subprocess.run(command, capture_output=True, text=True)
+    if pip.returncode:
+        raise RuntimeError(f"{failure}\n{pip.stderr}")
 
 
-def set_up(library: Path) -> None:
+def set_up(here: Path) -> None:
     started = time.time()
     scratch = tempfile.mkdtemp(prefix="kitlib-")
-    with zipfile.ZipFile(library / "kitlib.whl") as archive:
-        archive.extractall(scratch)
-    needed = json.loads((library / "kitlib.json").read_text())["packages"]
+    paths = [scratch]
+    if (here / "kitlib.whl").exists():
+        with zipfile.ZipFile(here / "kitlib.whl") as archive:
+            archive.extractall(scratch)
+    else:
+        paths.append(str(here.parents[1]))
+    needed = [*UNPINNED, *PINNED]
     present = {name for name in needed if any(importlib.metadata.distributions(name=name))} - ALWAYS_OURS
-    install([name for name in needed if name not in present], scratch)
-    sys.path.insert(0, scratch)
+    wheels = next(iter(attached("kitlib-wheels")), None)
+    install([name for name in needed if name not in present], scratch, wheels)
+    sys.path[:0] = paths
     # Through the environment, child kernels and worker processes get the same.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
     for hub in (hub for dataset in attached("kitlib-pretrained-*") for hub in dataset.rglob("hub")):
         os.environ.update(HF_HUB_CACHE=str(hub), HF_HUB_OFFLINE="1", TORCH_HOME=str(hub.parent))
     os.environ["KITLIB_SESSION_START"] = str(started)
+    print(f"kitlib is from {here}")
 
 
 if __name__ == "<run_path>" and "KITLIB_SESSION_START" not in os.environ:

@@ -16,24 +16,16 @@ from kitlib.competition.editions import EDITIONS, Edition
 from kitlib.competition.reader import read_competition
 from kitlib.experiments.rounds import plan_rounds
 from kitlib.experiments.sweep import check_variation, recipe_of
-from kitlib.files.notebooks import defaults, note_project, parameter_cells, read_notebook
+from kitlib.files.notebooks import defaults, note_project, parameter_cells, read_notebook, tagged
 from kitlib.files.parameters import INJECTED, convert_all
 from kitlib.files.storage import StrPath, fingerprint
 from kitlib.kaggle import datasets
 from kitlib.kaggle.inputs import Inputs
-from kitlib.kaggle.kernels import Kernel, describe, find_project
+from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, find_project
 from kitlib.recipes import Recipe, apply_variation
 
 # The training recordings of each edition, rounded down.
 _RECORDINGS = {2021: 62_000, 2022: 14_000, 2023: 16_000, 2024: 24_000, 2025: 28_000, 2026: 35_000}
-# The first cell of every staged notebook. Where the notebook has a set-up cell too, that one finds nothing to do.
-_SET_UP = """import os, pathlib, runpy
-
-for place in ("", "datasets/*/", "datasets/organizations/*/"):
-    for script in pathlib.Path(os.environ.get("KITLIB_KAGGLE_ROOT", "/kaggle")).glob(
-        f"input/{place}kitlib-library/kitlib_setup.py"
-    ):
-        runpy.run_path(str(script))"""
 
 
 def stage(
@@ -64,6 +56,8 @@ def stage(
     declared = notebook.metadata.get("kitlib", {})
     known = defaults(notebook)
     values = known | convert_all(parameters, known)
+    if values.get("library"):
+        raise KitError("A staged notebook runs with the kitlib that staged it. Leave `library` empty.")
     edition = values.get("edition") or {}
     inputs = Inputs(project / "work" / "staged", user, list(after), list(attach), internet, edition)
     work = Path(values.get("work_dir") or project / "work").expanduser()
@@ -94,7 +88,8 @@ def stage(
     if changed:
         cell = new_code_cell(INJECTED + _assignments(changed), metadata={"tags": ["injected-parameters"]})
         notebook.cells.insert(notebook.cells.index(parameter_cells(notebook)[-1]) + 1, cell)
-    notebook.cells.insert(0, new_code_cell(_SET_UP))
+    # Where the notebook has a set-up cell too, that one finds nothing to do.
+    notebook.cells[:0] = tagged(read_notebook(workspace.templates() / INFERENCE), "setup")
     code_file = _write(notebook, inputs.parent / slug / "notebook.ipynb")
     sources = {
         "dataset_sources": [dataset.id for dataset in uploads] + inputs.datasets,

@@ -76,10 +76,8 @@ def setup_cell(path):
 
 
 def test_every_notebook_checks_its_parameters_before_it_uses_the_library():
-    (source,) = {
-        setup_cell(path).source for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("submission/*.ipynb")]
-    }
-    assert source.endswith("kitlib.check_parameters(globals())")
+    for path in [*ROOT.glob("notebooks/*.ipynb"), *ROOT.glob("submission/*.ipynb")]:
+        assert setup_cell(path).source.endswith("kitlib.check_parameters(globals())"), path
 
 
 def test_through_papermills_command_line(tmp_path):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import runpy
 import shutil
 import subprocess
 import tempfile
@@ -19,9 +18,9 @@ from kaggle_standin import LAYOUTS, USER, kaggle, use_wheels, write_outside_mode
 from kitlib import Blend, KitError, Run, cli, workspace
 from kitlib.files import hub, mounts
 from kitlib.files.notebooks import defaults, parameter_cells, read_notebook, tagged
-from kitlib.kaggle import contents, datasets, publishing
+from kitlib.kaggle import contents, datasets, kitlib_setup, publishing
 from kitlib.kaggle.inputs import Inputs
-from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, stage_submission
+from kitlib.kaggle.kernels import INFERENCE, Kernel, describe, save_runtime, stage_submission
 from kitlib.kaggle.staging import stage
 
 TRAIN = "notebooks/03_train.ipynb"
@@ -133,10 +132,32 @@ def test_colab_is_not_kaggle(demo, tmp_path, monkeypatch, has_working):
     assert mounts.on_kaggle() == has_working
 
 
-def test_every_notebook_can_find_the_library():
-    for path in [*ROOT.glob("notebooks/*.ipynb"), ROOT / INFERENCE]:
-        code = [cell.source for cell in read_notebook(path).cells if cell.cell_type == "code"]
-        assert "kitlib_setup.py" in next(source for source in code if "kitlib" in source), path
+def set_up_cell(path):
+    return next(
+        cell.source for cell in read_notebook(path).cells if cell.cell_type == "code" and "import kitlib" in cell.source
+    )
+
+
+def test_every_notebook_finds_the_library_in_one_way():
+    (source,) = {set_up_cell(path) for path in ROOT.glob("notebooks/*.ipynb")}
+    assert "kitlib_setup.py" in source
+    assert {defaults(read_notebook(path))["library"] for path in ROOT.glob("notebooks/*.ipynb")} == {""}
+
+
+@pytest.mark.parametrize(
+    ("notebook", "library", "remedy"),
+    [
+        (TRAIN, "", "attach kitlib's zip"),
+        (TRAIN, "file:///absent", "internet on"),
+        (INFERENCE, "", "Attach the output"),
+    ],
+)
+def test_the_first_cell_says_what_to_do_without_the_library(tmp_path, monkeypatch, notebook, library, remedy):
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(touch(tmp_path, "input/birdclef-2026/train.csv")))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(AssertionError, match=remedy):
+        exec(set_up_cell(ROOT / notebook), {"library": library})
 
 
 def test_wheels_are_for_both_of_kaggles_pythons(laid_out):
@@ -147,14 +168,26 @@ def test_wheels_are_for_both_of_kaggles_pythons(laid_out):
     }
 
 
-def test_a_missing_or_unusable_wheel_is_named(mount, tmp_path):
-    install = runpy.run_path(str(ROOT / "kitlib/kaggle/kitlib_setup.py"), run_name="imported")["install"]
-    with pytest.raises(RuntimeError, match="needs absent-runtime. Attach the dataset kitlib-wheels"):
-        install(["absent-runtime"], str(tmp_path / "target"))
-    folder = mount("datasets", "me/kitlib-wheels", "kitlib.json")
-    write_wheel(folder, "absent_runtime", "1.0", "cp310-cp310-manylinux_2_28_x86_64")
+def test_a_missing_or_unusable_wheel_is_named(tmp_path, monkeypatch):
+    use_wheels(tmp_path / "nothing", monkeypatch)
+    with pytest.raises(RuntimeError, match="needs absent-runtime. Turn the internet on.*kitlib-wheels"):
+        kitlib_setup.install(["absent-runtime"], str(tmp_path / "target"), None)
+    write_wheel(tmp_path, "absent_runtime", "1.0", "cp310-cp310-manylinux_2_28_x86_64")
     with pytest.raises(RuntimeError, match="cannot give absent-runtime to Python 3"):
-        install(["absent-runtime"], str(tmp_path / "target"))
+        kitlib_setup.install(["absent-runtime"], str(tmp_path / "target"), tmp_path)
+
+
+def test_an_offline_session_passes_on_the_wheels_of_an_attached_output(mount, tmp_path):
+    mount("notebooks", "me/first", "kitlib-wheels/soxr-1.0-py3-none-any.whl")
+    save_runtime(tmp_path / "working")
+    assert [path.name for path in tmp_path.glob("working/kitlib-wheels/*.whl")] == ["soxr-1.0-py3-none-any.whl"]
+
+
+def test_the_quickstarts_blend_gives_way_to_a_later_one(mount, tmp_path):
+    first = mount("notebooks", "me/first", "blend.json", "kitlib-library/kitlib.whl")
+    assert workspace.earlier_result("blend.json", tmp_path / "working") == first / "blend.json"
+    later = mount("notebooks", "me/later", "blend.json")
+    assert workspace.earlier_result("blend.json", tmp_path / "working") == later / "blend.json"
 
 
 @pytest.mark.parametrize(
@@ -285,6 +318,7 @@ def test_what_cannot_work_on_kaggle_is_refused_here(project, demo):
         ({"weights": "notebooks"}, "has no run.json"),
         ({"work_dir": "elsewhere"}, "Leave work_dir empty"),
         ({"extra_dirs": [str(demo.folder / "train_audio")]}, "must not be uploaded"),
+        ({"library": "file:///elsewhere"}, "Leave `library` empty"),
         ({"teacher": "absent"}, "'absent' is not in"),
         ({"max_minutes": "ten"}, "must be a number"),
         ({"flod": 1}, "Did you mean 'fold'"),
