@@ -1,7 +1,11 @@
 """The error that users can mend, and the wording that goes with it."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+import sysconfig
+import traceback
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 # What competitors' code calls the kit's settings.
@@ -49,7 +53,8 @@ class AudioError(KitError):
 
     def __init__(self, path: object, cause: str) -> None:
         super().__init__(path, cause)
-        self.path, self.cause = path, cause
+        self.path = path
+        self.cause = cause
 
     def __str__(self) -> str:
         return f"{self.path}: {self.cause}"
@@ -76,3 +81,25 @@ def listing(items: Iterable[object], most: int = 5) -> str:
 def listing_causes(failures: Mapping[Any, str]) -> str:
     """The first few files that failed, each with its cause."""
     return listing((f"{file} ({cause})" for file, cause in failures.items()), 3)
+
+
+@contextlib.contextmanager
+def blaming(what_failed: str) -> Iterator[None]:
+    """Turns whatever a user's code raises into a `KitError` with the first cause, and their line."""
+    try:
+        yield
+    except KitError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        first_paragraph = str(cause).strip().split("\n\n")[0][:600]
+        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if _is_users(frame.filename)]
+        place = f" at `{frames[-1].line}`" if frames else ""
+        raise KitError(f"{what_failed}: {type(cause).__name__}{place}: {first_paragraph}") from error
+
+
+def _is_users(filename: str) -> bool:
+    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
+    return not filename.startswith(libraries) and "-packages" not in filename

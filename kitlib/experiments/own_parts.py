@@ -20,9 +20,9 @@ import torch
 from joblib.externals.loky import ProcessPoolExecutor
 from torch import Tensor, nn
 
+from kitlib.base.errors import blaming
 from kitlib.files.audio import RATE
 from kitlib.files.storage import fingerprint
-from kitlib.models.own import blaming
 from kitlib.recipes import Recipe
 
 Description = dict[str, Any]  # `source`, a digest; `values` by name; `trial`, numbers or None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, blaming
 from kitlib.export.geometry import measure_geometry
 from kitlib.export.stand_ins import StandIns
 from kitlib.files import audio
@@ -21,7 +21,6 @@ from kitlib.inference.network import EMBEDDING, MAXIMUM, Network, NetworkSpec, c
 from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor
 from kitlib.models.model import Model
-from kitlib.models.own import blaming
 from kitlib.recipes import Recipe
 from kitlib.spectrogram import Geometry, Spectrogram
 

@@ -1,7 +1,9 @@
 """What training, export and starting weights need of a model, whether a recipe or a user made it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -9,20 +11,23 @@ from kitlib.files.audio import RATE, trial_noise
 from kitlib.recipes import Recipe
 
 
-class AnyModel(nn.Module):
+class AnyModel(nn.Module, ABC):
     """Waveforms (batch, samples) at 32 kHz to float32 logits (batch, classes). `build_model` sets the attributes."""
 
     recipe: Recipe
     n_classes: int
     remake: Callable[[int], "AnyModel"]  # the same layers for another number of classes
 
+    def forward(self, waves: Tensor) -> Tensor:
+        return self.logits_and_features(waves)[0]
+
+    @abstractmethod
     def logits_and_features(self, waves: Tensor) -> tuple[Tensor, Tensor]:
         """Logits, and (batch, width) features for distillation."""
-        raise NotImplementedError
 
+    @abstractmethod
     def body_parameters(self) -> list[nn.Parameter]:
         """What may be pretrained, and so follows `pretrained_rate` and `freeze_steps`."""
-        raise NotImplementedError
 
     @torch.no_grad()
     def count_features(self) -> int:
@@ -37,9 +42,8 @@ class AnyModel(nn.Module):
         """For each tensor that grows with the classes: those axes, each with its entries per class."""
         with torch.random.fork_rng(devices=[]):
             wider = self.remake(self.n_classes + 1).state_dict()
-        axes: dict[str, dict[int, int]] = {}
-        for key, tensor in self.state_dict().items():
-            for axis, (size, wider_size) in enumerate(zip(tensor.shape, wider[key].shape)):
-                if wider_size > size:
-                    axes.setdefault(key, {})[axis] = wider_size - size
-        return axes
+        return {
+            key: {axis: extra for axis, extra in enumerate(np.subtract(wider[key].shape, tensor.shape)) if extra}
+            for key, tensor in self.state_dict().items()
+            if wider[key].shape != tensor.shape
+        }

@@ -9,6 +9,7 @@ from timm.models.efficientvit_mit import ResidualBlock
 from torch import Tensor, nn
 
 from kitlib.base.errors import KitError
+from kitlib.recipes import Recipe
 
 _EFFICIENTVIT = ("efficientvit_b", "efficientvit_l")
 
@@ -51,7 +52,7 @@ def _with_dense_layers(layers: list[nn.Module], outputs: int, dropout: float) ->
     return Predictor(nn.Sequential(*layers, Layer(128, 1024, (1, 9))), head, 1024, outputs)
 
 
-def vanilla(outputs: int, dropout: float = 0.5) -> Predictor:
+def vanilla(outputs: int, dropout: float) -> Predictor:
     """The Vanilla ConvNet of Schlüter 2021, for 80 bands. Nothing is padded."""
     layers: list[nn.Module] = [
         Layer(1, 64, (3, 3)),
@@ -77,17 +78,22 @@ class _CroppedUnit(nn.Module):
         return self.main(x) + self.shortcut(x[:, :, 2:-2, 2:-2])
 
 
-def resnet(outputs: int, dropout: float = 0.5) -> Predictor:
+def resnet(outputs: int, dropout: float) -> Predictor:
     """The small ResNet of Schlüter 2021, for 80 bands."""
     layers = [
-        *(_CroppedUnit(1, 64), _CroppedUnit(64, 64), nn.MaxPool2d(3)),
-        *(_CroppedUnit(64, 128), _CroppedUnit(128, 128), nn.GroupNorm(16, 128), nn.ReLU()),
+        _CroppedUnit(1, 64),
+        _CroppedUnit(64, 64),
+        nn.MaxPool2d(3),
+        _CroppedUnit(64, 128),
+        _CroppedUnit(128, 128),
+        nn.GroupNorm(16, 128),
+        nn.ReLU(),
         Layer(128, 128, (12, 3), pool=(5, 3)),
     ]
     return _with_dense_layers(layers, outputs, dropout)
 
 
-def tiny(outputs: int, dropout: float = 0.1) -> Predictor:
+def tiny(outputs: int, dropout: float) -> Predictor:
     """Five small layers for the demo, for 48 bands."""
     layers: list[nn.Module] = []
     for inputs, width in [(1, 16), (16, 32), (32, 48), (48, 64)]:
@@ -127,11 +133,9 @@ def _create(name: str, pretrained: bool, drop_path: float) -> nn.Module:
     except Exception as error:  # the hub's errors share no other base
         if "drop_path_rate" in str(error):
             raise no_drop_path from error
-        if not pretrained:
-            raise KitError(f"The timm model {name!r} cannot be had: {error}.") from error
         raise KitError(
-            f"The pretrained timm model {name!r} cannot be had: {error}. "
-            "Give `weights` a local file, or set pretrained=False for a random start."
+            f"The timm model {name!r} cannot be had: {error}. If its pretrained weights are out of reach, "
+            "give `weights` a local file, or set pretrained=False for a random start."
         ) from error
     if drop_path:
         _add_drop_path(network, drop_path)
@@ -140,39 +144,31 @@ def _create(name: str, pretrained: bool, drop_path: float) -> nn.Module:
     return network
 
 
-def timm_backbone(
-    name: str,
-    outputs: int,
-    bands: int,
-    pretrained: bool,
-    dropout: float,
-    drop_path: float,
-    stages: int,
-    head_width: int = 0,
-) -> Predictor:
+def timm_backbone(recipe: Recipe, outputs: int, pretrained: bool) -> Predictor:
     """Any convolutional timm model, with a 1x1 classifier in place of its own.
 
-    Unless `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
+    Unless the recipe's `stages` is 0, only that many of its resolutions are kept: four usually end at a stride of 16.
     A `head_width` puts a layer of that many channels first, which spans all rows and so knows a call's pitch.
     """
-    body = _Backbone(_create(name, pretrained, drop_path))
-    if stages:
+    name = recipe.predictor
+    body = _Backbone(_create(name, pretrained, recipe.drop_path))
+    if recipe.stages:
         try:
-            body.network.prune_intermediate_layers([stages - 1], prune_norm=True)  # type: ignore[operator]
+            body.network.prune_intermediate_layers([recipe.stages - 1], prune_norm=True)  # type: ignore[operator]
         except (AttributeError, AssertionError) as error:
-            raise KitError(f"{name!r} cannot be cut after {stages} stages: {error}. Set stages=0.") from error
+            raise KitError(f"{name!r} cannot be cut after {recipe.stages} stages: {error}. Set stages=0.") from error
     try:
         with torch.no_grad():
-            short, long = (body.eval()(torch.zeros(1, 1, bands, frames)).shape for frames in (64, 128))
+            short, long = (body.eval()(torch.zeros(1, 1, recipe.bands, frames)).shape for frames in (64, 128))
     except (RuntimeError, AssertionError) as error:
         raise KitError(f"{name!r} does not take spectrograms of any length: {error}") from error
     if len(short) != 4 or short[:3] != long[:3]:
         raise KitError(f"{name!r} is not convolutional: it gives no map of (channels, rows, steps).")
     _, channels, rows, _ = short
-    head: nn.Module = nn.Dropout(dropout)
-    if head_width:
-        across_rows = nn.Conv2d(channels, head_width, (rows, 1), bias=False)
-        head = nn.Sequential(across_rows, nn.BatchNorm2d(head_width), nn.SiLU(), head)
-    predictor = Predictor(body.train(), head, head_width or channels, outputs)
+    head: nn.Module = nn.Dropout(recipe.dropout)
+    if recipe.head_width:
+        across_rows = nn.Conv2d(channels, recipe.head_width, (rows, 1), bias=False)
+        head = nn.Sequential(across_rows, nn.BatchNorm2d(recipe.head_width), nn.SiLU(), head)
+    predictor = Predictor(body.train(), head, recipe.head_width or channels, outputs)
     predictor.classifier.weight.data *= 0.1  # so that the first gradients do not wreck pretrained layers
     return predictor

@@ -8,17 +8,13 @@ from typing import Any
 import timm
 import torch
 from torch import nn
-from torchaudio.transforms import FrequencyMasking, TimeMasking
 
-from kitlib.base.errors import KitError, check_choice
-from kitlib.files.audio import RATE
+from kitlib.base.errors import KitError, blaming, check_choice
 from kitlib.models import backbones, panns
 from kitlib.models.any_model import AnyModel
 from kitlib.models.frontend import FrontEnd
 from kitlib.models.model import Model
-from kitlib.models.own import OwnModel, blaming
-from kitlib.models.pooling import Pooling
-from kitlib.models.steady import SteadyHead
+from kitlib.models.own import OwnModel
 from kitlib.models.weights import load_weights
 from kitlib.recipes import Recipe, get_recipe
 
@@ -72,28 +68,13 @@ def _make(part: str, make: Callable[..., nn.Module], *sizes: int) -> nn.Module:
         return make(*sizes).cpu().train()
 
 
-def _assemble(recipe: Recipe, n_classes: int, pretrained: bool, predictor: MakePredictor | None) -> Model:
-    published = None if predictor else panns.PUBLISHED.get(recipe.predictor)
-    frontend = FrontEnd(
-        recipe.spectrogram,
-        recipe.compression,
-        recipe.compression_a,
-        recipe.learn_compression,
-        recipe.median,
-        published.rescale if published else (1, 0),
-        recipe.pitch_shift,
-        recipe.magnitude_warp,
-        recipe.damping,
-    )
+def _assemble(recipe: Recipe, n_classes: int, pretrained: bool, own_predictor: MakePredictor | None) -> Model:
     outputs = 2 * n_classes if recipe.pooling == "attention" else n_classes
-    if predictor:
-        local = _make("predictor", predictor, recipe.bands, outputs)
-    else:  # channels last is faster, but would break a `view` in a user's code
-        local = _build_predictor(recipe, outputs, pretrained)
-        local.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    pooling = Pooling(recipe.pooling, n_classes, recipe.sharpness, recipe.learn_sharpness)
-    steady = SteadyHead(recipe.bands, n_classes) if recipe.steady_head else None
-    return Model(frontend, _masking(recipe), local, pooling, steady)
+    if own_predictor:
+        return Model(recipe, n_classes, FrontEnd(recipe), _make("predictor", own_predictor, recipe.bands, outputs))
+    published = panns.PUBLISHED.get(recipe.predictor)
+    frontend = FrontEnd(recipe, published.rescale if published else None)
+    return Model(recipe, n_classes, frontend, _build_predictor(recipe, outputs, pretrained))
 
 
 def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> backbones.Predictor:
@@ -107,18 +88,10 @@ def _build_predictor(recipe: Recipe, outputs: int, pretrained: bool) -> backbone
         predictor = make(outputs, recipe.dropout)
     else:
         check_choice("predictor", name.split(".")[0], [*PREDICTORS, *timm.list_models()])
-        predictor = backbones.timm_backbone(
-            name, outputs, recipe.bands, pretrained, recipe.dropout, recipe.drop_path, recipe.stages, recipe.head_width
-        )
-    if name not in PREDICTORS or name == "tiny":  # the paper's networks keep PyTorch's initialisation
+        predictor = backbones.timm_backbone(recipe, outputs, pretrained)
+    # Each class starts out rare. The paper's networks keep PyTorch's initialisation.
+    if name not in PREDICTORS or name == "tiny":
         nn.init.constant_(predictor.classifier.bias, -math.log(outputs))  # type: ignore[arg-type]
     predictor.dropout_samples = recipe.dropout_samples
-    return predictor
-
-
-def _masking(recipe: Recipe) -> nn.Module:
-    widths = {
-        TimeMasking: int(recipe.time_mask * recipe.excerpt_s * RATE / recipe.hop),
-        FrequencyMasking: int(recipe.band_mask * recipe.bands),
-    }
-    return nn.Sequential(*(mask(width, iid_masks=True) for mask, width in widths.items() if width))
+    # Channels last is faster. A user's predictor does without, since it would break a `view`.
+    return predictor.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,10 +1,6 @@
 """A user's own model: any module from waveforms to logits, made to look like the kit's to training and export."""
 
-import contextlib
-import sysconfig
-import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,7 +33,7 @@ class Watch(TorchFunctionMode):
         if name not in _LAYERS and name not in _FRONT_END_PRODUCTS:
             return function(*arguments, **keywords)
         tensors = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor)]
-        if name in _LAYERS and len(tensors[1]) % self.n_classes == 0:
+        if name in _LAYERS and len(tensors[1]) % self.n_classes == 0:  # a layer's tensors are its input and weights
             fed = tensors[0] if tensors[0].ndim > 1 else tensors[0][None]
             self.features = fed.movedim(fed.ndim - 1, 1) if name == "linear" else fed
         is_learnt_layer = name not in _FRONT_END_PRODUCTS and tensors[1].requires_grad
@@ -55,9 +51,6 @@ class OwnModel(AnyModel):
         super().__init__()
         self.network = network
 
-    def forward(self, waves: Tensor) -> Tensor:
-        return self.logits_and_features(waves)[0]
-
     def logits_and_features(self, waves: Tensor) -> tuple[Tensor, Tensor]:
         """The features, (batch, width), are the mean of what the classifier is fed; without one, the logits."""
         with Watch(self.n_classes) as watch:
@@ -65,7 +58,8 @@ class OwnModel(AnyModel):
         wanted = f"Your model must return one tensor of logits, (batch, classes) = ({len(waves)}, {self.n_classes})"
         if not isinstance(logits, Tensor):
             raise KitError(f"{wanted}, and not a {type(logits).__name__}. Return the logits of the whole clip alone.")
-        if logits.squeeze().shape != torch.empty(len(waves), self.n_classes, device="meta").squeeze().shape:
+        # Axes of size 1 do not matter: many models end with `squeeze()`.
+        if list(logits.squeeze().shape) != [size for size in (len(waves), self.n_classes) if size != 1]:
             raise KitError(f"{wanted}, and not {tuple(logits.shape)}.")
         logits = logits.float().reshape(len(waves), self.n_classes)
         fed = watch.features
@@ -78,25 +72,3 @@ class OwnModel(AnyModel):
         """All but the layers whose size depends on the number of classes."""
         per_class = self.class_axes()
         return [parameter for name, parameter in self.named_parameters() if name not in per_class]
-
-
-@contextlib.contextmanager
-def blaming(what_failed: str) -> Iterator[None]:
-    """Turns whatever a user's code raises into a `KitError` with the first cause, and their line."""
-    try:
-        yield
-    except KitError:
-        raise
-    except Exception as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        first_paragraph = str(cause).strip().split("\n\n")[0][:600]
-        frames = [frame for frame in traceback.extract_tb(cause.__traceback__) if _is_users(frame.filename)]
-        place = f" at `{frames[-1].line}`" if frames else ""
-        raise KitError(f"{what_failed}: {type(cause).__name__}{place}: {first_paragraph}") from error
-
-
-def _is_users(filename: str) -> bool:
-    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<")
-    return not filename.startswith(libraries) and "-packages" not in filename

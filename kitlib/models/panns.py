@@ -75,13 +75,17 @@ def _halve() -> nn.Module:
 
 
 def _with_new_head(body: OrderedDict[str, nn.Module], outputs: int, dropout: float) -> Predictor:
-    hidden = [nn.Conv2d(2048, 1024, 1, bias=False), nn.BatchNorm2d(1024), nn.LeakyReLU(0.01)]
-    return Predictor(
-        nn.Sequential(body), nn.Sequential(nn.Dropout(dropout), *hidden, nn.Dropout(dropout)), 1024, outputs
+    head = nn.Sequential(
+        nn.Dropout(dropout),
+        nn.Conv2d(2048, 1024, 1, bias=False),
+        nn.BatchNorm2d(1024),
+        nn.LeakyReLU(0.01),
+        nn.Dropout(dropout),
     )
+    return Predictor(nn.Sequential(body), head, 1024, outputs)
 
 
-def cnn14(outputs: int, dropout: float = 0.5) -> Predictor:
+def cnn14(outputs: int, dropout: float) -> Predictor:
     """Six blocks of two convolutions; 64 bands end as 2 rows."""
     widths = [1, 64, 128, 256, 512, 1024, 2048]
     body = OrderedDict[str, nn.Module]()
@@ -92,13 +96,18 @@ def cnn14(outputs: int, dropout: float = 0.5) -> Predictor:
     return _with_new_head(body, outputs, dropout)
 
 
-def resnet38(outputs: int, dropout: float = 0.5) -> Predictor:
+def resnet38(outputs: int, dropout: float) -> Predictor:
     """Sixteen residual units between two blocks; 64 bands end as 2 rows."""
     trunk = OrderedDict[str, nn.Module]()
     for number, (inputs, width, units) in enumerate([(64, 64, 3), (64, 128, 4), (128, 256, 6), (256, 512, 3)], 1):
         trunk[f"layer{number}"] = nn.Sequential(_Unit(inputs, width), *(_Unit(width, width) for _ in range(units - 1)))
-    body = OrderedDict[str, nn.Module](conv_block1=_Block(1, 64), pool1=_halve(), resnet=nn.Sequential(trunk))
-    body.update(pool2=_halve(), conv_block_after1=_Block(512, 2048))
+    body = OrderedDict[str, nn.Module](
+        conv_block1=_Block(1, 64),
+        pool1=_halve(),
+        resnet=nn.Sequential(trunk),
+        pool2=_halve(),
+        conv_block_after1=_Block(512, 2048),
+    )
     return _with_new_head(body, outputs, dropout)
 
 

@@ -83,7 +83,7 @@ def front_end_stages(clip: np.ndarray, recipe: Recipe, title: str) -> Figure:
         "1. Mel magnitudes": mel,
         f"2. Compressed ({recipe.compression})": frontend.compress(mel, frontend.a),
         f"3. Median subtracted ({recipe.median})": frontend.denoise(mel),
-        "4. Each band standardised": frontend.normalise(mel),
+        "4. Each band standardised": frontend(mel),
     }
     figure, panels = canvas(2, 2, (11, 4.5), sharex=True, sharey=True)
     for axes, (name, (image,)) in zip(panels.flat, images.items()):

@@ -8,12 +8,12 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, blaming
 from kitlib.files.storage import StrPath
 from kitlib.inference.run import Run
 from kitlib.models.build import MakeModel, MakePredictor, build_model
 from kitlib.models.model import Model
-from kitlib.models.own import OwnModel, blaming
+from kitlib.models.own import OwnModel
 from kitlib.recipes import Recipe
 
 

@@ -129,7 +129,7 @@ def share_of_peak(scratch):
     for name in ("cpu", "b0", "gpu", "vanilla", "resnet", "cnn14", "resnet38"):
         model, scorer = kit(name, scratch)
         spent = np.median([compute_timelines(scorer.members[0], [minute])[0].cost_s for _ in range(3)])
-        image = model.frontend(torch.tensor(minute)[None])[:, None].to("meta")
+        image = model.frontend.mel(torch.tensor(minute)[None])[:, None].to("meta")
         with FlopCounterMode(display=False) as counter:
             model.predictor.to("meta")(image)
         work = counter.get_total_flops()

@@ -77,6 +77,6 @@ def test_damping_is_refused_where_the_median_would_cancel_it(median):
 def test_the_median_cancels_damping_of_logarithms_only(name, acts):
     torch.manual_seed(0)
     recipe, waves = kitlib.get_recipe(name), torch.randn(8, 32_000) / 10
-    parts = (recipe.spectrogram, recipe.compression, recipe.compression_a)
-    plain, damped = (front.denoise(front.mel(waves)) for front in (FrontEnd(*parts), FrontEnd(*parts, damping=1)))
+    front_ends = [FrontEnd(dataclasses.replace(recipe, damping=share)) for share in (0, 1)]
+    plain, damped = (front.denoise(front.mel(waves)) for front in front_ends)
     assert ((damped - plain).norm() / plain.norm() > 0.01) == acts

@@ -40,7 +40,7 @@ def test_the_export_gives_pytorchs_logits(name, overrides, tmp_path):
     spec = export(model, recipe, list("abc"), tmp_path, clip)
     network, swelling = Network(tmp_path / "model.onnx", spec), rng.normal(0, np.linspace(0, 0.1, 99_999)).astype("f4")
     for samples in (swelling, np.zeros(70_000, "f4")):
-        expected = model.local(torch.tensor(samples)[None])[0].permute(2, 1, 0).flatten(0, 1)
+        expected = model.local(model.frontend.mel(torch.tensor(samples)[None]))[0][0].permute(2, 1, 0).flatten(0, 1)
         np.testing.assert_allclose(network(spec.features(samples)).logits, expected, atol=2e-3, rtol=1e-3)
 
 

@@ -14,13 +14,11 @@ from kitlib.inference.chunks import compute_timelines
 from kitlib.inference.network import Network
 from kitlib.models.frontend import FrontEnd
 from kitlib.models.pooling import Pooling
-from kitlib.recipes import RECIPES
-from kitlib.spectrogram import Spectrogram
+from kitlib.recipes import RECIPES, Recipe
 from kitlib.training.losses import bce
 from kitlib.training.speed import tune_for_cpu
 
 RATE = 32000
-MEL = Spectrogram(1024, 320, 64, 50, 14000)
 # recipe: parameters with 397 classes, (receptive field, stride, padding), rows, logits for 30 s
 PAPER = {
     "vanilla": (3_737_037, (103, 9, 0), 1, 222),
@@ -38,13 +36,17 @@ def noise(*shape):
     return 0.05 * torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
+def front_end(rescale=None, **settings):
+    return FrontEnd(Recipe(n_fft=1024, hop=320, bands=64, fmin=50, fmax=14_000, **settings), rescale)
+
+
 @pytest.mark.parametrize("name", PAPER)
 def test_the_papers_sizes(name):
     parameters, _, rows, steps = PAPER[name]
     model = kitlib.build_model(name, 397, pretrained=False).eval()
     band_norm = 128 * (name in ("cnn14", "resnet38"))  # the PANNs figures include theirs
     assert sum(p.numel() for p in model.predictor.parameters()) + band_norm == parameters
-    image = model.frontend(noise(1, 30 * RATE))[:, None]
+    image = model.frontend.mel(noise(1, 30 * RATE))[:, None]
     assert model.predictor.to("meta")(image.to("meta")).shape == (1, 397, rows, steps)
 
 
@@ -104,7 +106,7 @@ def test_what_cannot_be_built_says_why():
             kitlib.build_model(kitlib.get_recipe("b0", **overrides), 3, pretrained=False)
     with pytest.raises(KitError, match="no pretrained weights for vanilla"):
         kitlib.build_model("vanilla", 3, pretrained=True)
-    with pytest.raises(KitError, match="pretrained timm model .* cannot be had"):
+    with pytest.raises(KitError, match="timm model .* cannot be had.*pretrained weights"):
         kitlib.build_model(kitlib.get_recipe("b0", predictor="resnet18.no_such_weights"), 3)
 
 
@@ -141,7 +143,7 @@ def test_recipes_are_validated():
 def test_torch_and_numpy_make_the_same_mel(name):
     features, waves = RECIPES[name].spectrogram, noise(1, RATE) + tone(3000)
     mel = features(waves[0].numpy())
-    np.testing.assert_allclose(FrontEnd(features).mel(waves)[0], mel, rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(FrontEnd(RECIPES[name]).mel(waves)[0], mel, rtol=1e-3, atol=1e-4)
     np.testing.assert_allclose(features.filters.sum(axis=1), 1, rtol=1e-5)
     low, high, at = (1127 * np.log1p(hz / 700) for hz in (features.fmin, features.fmax, 3000))
     assert mel.mean(axis=1).argmax() == round((at - low) / (high - low) * (features.bands + 1)) - 1
@@ -149,17 +151,17 @@ def test_torch_and_numpy_make_the_same_mel(name):
 
 def test_compression_and_median():
     mel = torch.tensor([[[1.0, 4, 9, 100], [16, 16, 25, 36]]])
-    assert FrontEnd(MEL, median="off").denoise(mel).tolist() == [[[1, 2, 3, 10], [4, 4, 5, 6]]]
-    assert FrontEnd(MEL, median="on").denoise(mel).tolist() == [[[-1, 0, 1, 8], [0, 0, 1, 2]]]
-    assert FrontEnd(MEL, median="offset").denoise(mel).tolist() == [[[1, 2, 3, 10], [2, 2, 3, 4]]]
-    decibels = FrontEnd(MEL, "log", 5, median="off", rescale=(9.2, -126)).denoise(mel)
+    assert front_end(median="off").denoise(mel).tolist() == [[[1, 2, 3, 10], [4, 4, 5, 6]]]
+    assert front_end(median="on").denoise(mel).tolist() == [[[-1, 0, 1, 8], [0, 0, 1, 2]]]
+    assert front_end(median="offset").denoise(mel).tolist() == [[[1, 2, 3, 10], [2, 2, 3, 4]]]
+    decibels = front_end(compression="log", compression_a=5, median="off", rescale=(9.2, -126)).denoise(mel)
     torch.testing.assert_close(decibels, 9.2 * torch.log1p(1e5 * mel) - 126)
 
 
 @pytest.mark.parametrize("compression", ["power", "log"])
 def test_the_compression_learns_even_from_silence(compression):
-    frontend = FrontEnd(MEL, compression)
-    frontend(torch.stack([tone(2000) * noise(RATE), torch.zeros(RATE)])).pow(3).mean().backward()
+    frontend = front_end(compression=compression)
+    frontend(frontend.mel(torch.stack([tone(2000) * noise(RATE), torch.zeros(RATE)]))).pow(3).mean().backward()
     assert frontend.a.grad.isfinite() and frontend.a.grad != 0
 
 
@@ -173,9 +175,10 @@ def test_the_front_end_stays_in_float32_under_mixed_precision():
 
 def test_pitch_shift_moves_a_tone_by_up_to_five_percent_per_example():
     torch.manual_seed(0)
-    features = Spectrogram(4096, 4096, 256, 2000, 4500)
+    recipe = Recipe(n_fft=4096, hop=4096, bands=256, fmin=2000, fmax=4500, pitch_shift=0.05)
+    features = recipe.spectrogram
     waves = tone(3000, 0.2).repeat(64, 1)
-    bands = FrontEnd(features, pitch_shift=0.05).mel(waves)[:, :, 0].argmax(1)
+    bands = FrontEnd(recipe).mel(waves)[:, :, 0].argmax(1)
     highest, lowest = (features(tone(3000 / factor, 0.2).numpy()).argmax() for factor in (0.95, 1.05))
     assert lowest - 1 <= bands.min() < lowest + 4 and highest - 4 < bands.max() <= highest + 1
 
@@ -183,7 +186,7 @@ def test_pitch_shift_moves_a_tone_by_up_to_five_percent_per_example():
 def test_magnitude_warping_changes_the_range_and_keeps_the_maximum():
     torch.manual_seed(0)
     mel = torch.tensor([[[0.0, 1e-4, 1.0]]]).repeat(200, 1, 1)
-    warped = FrontEnd(MEL, "log", 5, median="off", magnitude_warp=0.5).denoise(mel).detach()[:, 0]
+    warped = front_end(compression="log", compression_a=5, median="off", magnitude_warp=0.5).denoise(mel).detach()[:, 0]
     np.testing.assert_allclose(warped[:, 2], np.log1p(1e5), rtol=1e-5)
     exponents = (warped[:, 2] - warped[:, 0]) / np.log(10)
     assert 2.5 <= exponents.min() < 2.7 and 7.3 < exponents.max() <= 7.5
@@ -192,7 +195,7 @@ def test_magnitude_warping_changes_the_range_and_keeps_the_maximum():
 def test_damping_fades_to_at_most_half_and_spares_the_lowest_band():
     torch.manual_seed(0)
     waves = noise(1, 2048).repeat(200, 1)
-    gains = (FrontEnd(MEL, damping=0.5).mel(waves) / FrontEnd(MEL).mel(waves))[:, :, 0]
+    gains = (front_end(damping=0.5).mel(waves) / front_end().mel(waves))[:, :, 0]
     assert (gains[:, 0] == 1).all() and (gains.diff() <= 1e-6).all() and 0.5 <= gains.min() < 0.55
     assert (gains[:, -1] < 1).float().mean() == pytest.approx(0.5, abs=0.1)
 

@@ -17,9 +17,10 @@ from safetensors.torch import save_file
 
 import kitlib
 from kitlib import KitError
+from kitlib.files.checkpoints import read_tensors
 from kitlib.files.storage import file_digest, write_document
 from kitlib.models import panns
-from kitlib.models.weights import load_weights, read_tensors
+from kitlib.models.weights import load_weights
 
 
 def filled(*shape):
@@ -83,10 +84,10 @@ def test_published_checkpoints_load_whole_or_not_at_all(name, bins, keys, tmp_pa
     for wrong, message in [
         (
             {key: value for key, value in state.items() if key != "conv_block1.bn2.bias"},
-            "missing: .*conv_block1.bn2.bias",
+            "Missing key.*conv_block1.bn2.bias",
         ),
-        (state | {"extra.weight": filled(1)}, "unexpected: .*extra.weight"),
-        (imitation("cnn14", 513), "is not the checkpoint for cnn14" if name == "cnn14" else "missing"),
+        (state | {"extra.weight": filled(1)}, "Unexpected key.*extra.weight"),
+        (imitation("cnn14", 513), "is not the checkpoint for cnn14" if name == "cnn14" else "Missing key"),
     ]:
         with pytest.raises(KitError, match=message):
             load_weights(model, save(wrong, path))
