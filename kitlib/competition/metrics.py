@@ -35,16 +35,27 @@ def macro_auc(truth: np.ndarray, scores: np.ndarray, foreign: Counts = 0) -> flo
     return _mean(class_auc(truth, scores))
 
 
-def padded_cmap(truth: np.ndarray, scores: np.ndarray, foreign: Counts = 0) -> float:
-    """2023: the mean average precision over all classes, after adding five rows of ones to both arrays."""
-    padding = np.ones((5, truth.shape[1]))
-    precisions = []
-    for true, column in zip(np.vstack([truth, padding]).T > 0, np.vstack([scores, padding]).T):
-        found = np.sort(column[true])
+def class_ap(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Average precision per class: of the windows that score at least as high as a positive, the share that are."""
+    precisions = np.full(truth.shape[1], np.nan)
+    for index in np.flatnonzero(truth.any(axis=0)):
+        column = scores[:, index]
+        found = np.sort(column[truth[:, index]])
         hits = len(found) - found.searchsorted(found)
         calls = len(column) - np.sort(column).searchsorted(found)
-        precisions.append(np.mean(hits / calls))
-    return float(np.mean(precisions))
+        precisions[index] = np.mean(hits / calls)
+    return precisions
+
+
+def cmap(truth: np.ndarray, scores: np.ndarray, foreign: Counts = 0) -> float:
+    """The mean average precision over the classes that have positives. Unlike AUC, it feels every false alarm."""
+    return _mean(class_ap(truth, scores))
+
+
+def padded_cmap(truth: np.ndarray, scores: np.ndarray, foreign: Counts = 0) -> float:
+    """2023: `cmap` after adding five rows of ones to both arrays."""
+    padding = np.ones((5, truth.shape[1]))
+    return cmap(np.vstack([truth, padding]) > 0, np.vstack([scores, padding]))
 
 
 def balanced_accuracy(truth: np.ndarray, decisions: np.ndarray, foreign: Counts = 0) -> float:

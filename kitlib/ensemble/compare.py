@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.base.errors import check_choice
-from kitlib.competition.metrics import OwnMetric, class_auc
+from kitlib.competition.metrics import METRICS, OwnMetric, class_auc, cmap
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.oof import OutOfFold, predict_oof
 from kitlib.ensemble.search import remove_at_random
@@ -51,17 +51,26 @@ def _sites(oof: OutOfFold) -> dict[str, np.ndarray]:
 def run_table(
     competition: Competition, runs: Sequence[Run], work_dir: StrPath, metric: OwnMetric | None = None
 ) -> pd.DataFrame:
-    """A row per run: its macro AUC over its classes on unseen files, what sets it apart, and its cost.
+    """A row per run: its macro AUC and cmAP over its classes on unseen files, what sets it apart, and its cost.
 
-    A `metric` of your own, as for `search`, adds the column "own metric".
+    An edition that is not judged by macro AUC adds a column for its metric. A `metric` of your own, as for `search`,
+    is the column "own metric" in its place.
     """
     scores = pd.DataFrame([_scores(competition, run, work_dir, metric) for run in runs])
     facts = pd.DataFrame([run.info for run in runs], columns=["fold", "seed", "state", "steps"], dtype=object)
     facts["training min"] = [run.info["train_seconds"] / 60 for run in runs]
     facts["CPU s per file"] = [cpu_seconds(run, work_dir) * competition.edition.test_file_s / 60 for run in runs]
-    headline = scores.reindex(columns=["AUC", *(["own metric"] if metric else []), "scored on"])
+    headline = scores.reindex(columns=["AUC", "cmAP", *_further_metric(competition, metric), "scored on"])
     parts = [headline, _differences(runs), facts, scores.drop(columns=headline.columns, errors="ignore")]
     return pd.concat(parts, axis=1).set_axis(pd.Index([run.name for run in runs], name="run"))
+
+
+def _further_metric(competition: Competition, metric: OwnMetric | None) -> dict[str, str | OwnMetric]:
+    """By the name of its column, what the search goes by, unless that is macro AUC."""
+    if metric:
+        return {"own metric": metric}
+    name = competition.edition.metric
+    return {} if name == "macro_auc" else {METRICS[name].label: name}
 
 
 def _scores(competition: Competition, run: Run, work_dir: StrPath, metric: OwnMetric | None) -> dict[str, object]:
@@ -73,8 +82,11 @@ def _scores(competition: Competition, run: Run, work_dir: StrPath, metric: OwnMe
     values = _values(oof, oof.members)
     aucs = pd.Series(class_auc(oof.truth, values[oof.rows]), competition.classes)
     row = {"AUC": aucs.mean(), "scored on": str(oof), "classes not judged": aucs.isna().sum()}
-    if metric:
-        row["own metric"] = oof.score(_values(oof.judged_by(metric), oof.members), metric=metric)
+    row["cmAP"] = cmap(oof.truth, values[oof.rows])
+    for column, further in _further_metric(competition, metric).items():
+        judged = oof.judged_by(further)
+        if halves(judged) or not judged.decides:  # thresholds are tuned on other files
+            row[column] = judged.score(_values(judged, oof.members))
     row |= aucs.groupby(competition.taxonomy["class_name"]).mean().add_prefix("AUC ").to_dict()
     if competition.soundscapes.query("labelled")["site"].nunique() <= _MOST_SITES:
         row |= {f"AUC {site}": oof.score(values, rows) for site, rows in _sites(oof).items()}

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from kitlib.competition.corrections import ACTIONS
-from kitlib.competition.metrics import class_auc
+from kitlib.competition.metrics import class_ap, class_auc
 from kitlib.competition.names import below_soundscapes
 from kitlib.competition.reader import Competition
 from kitlib.ensemble.oof import OutOfFold, oof_of_blend, predict_oof
@@ -36,7 +36,11 @@ class Review:
     about: str
 
     def __str__(self) -> str:
-        return "\n- ".join([f"{self.about}, on {self.oof}.", *self.oof.notes])
+        lines = [f"{self.about}, on {self.oof}.", *self.oof.notes]
+        if self.members:
+            auc, precision = self.class_table()[["AUC", "average precision"]].mean()
+            lines[0] += f" Its probabilities have a macro AUC of {auc:.3f} and a cmAP of {precision:.3f}."
+        return "\n- ".join(lines)
 
     def class_table(self) -> pd.DataFrame:
         """Scores of the classes that are labelled in these files, the worst first."""
@@ -49,6 +53,9 @@ class Review:
         for name, values in {"AUC": self.blended, **{f"AUC of {n}": v for n, v in self.members.items()}}.items():
             is_known = ~np.isnan(values).all(axis=0)
             table[name] = class_auc(truth & is_known, np.nan_to_num(values[oof.rows]))
+        is_trained = ~np.isnan(self.blended).all(axis=0)
+        precisions = class_ap(truth & is_trained, np.nan_to_num(self.blended[oof.rows]))
+        table.insert(table.columns.get_loc("AUC") + 1, "average precision", precisions)
         if (called := self._called()) is not None:
             table["precision"] = (called & truth).sum(axis=0) / pd.Series(called.sum(axis=0), table.index)
             table["recall"] = (called & truth).sum(axis=0) / table["labelled windows"]

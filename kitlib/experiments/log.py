@@ -15,8 +15,8 @@ from kitlib.inference.run import Run
 from kitlib.recipes import nearest_recipe
 
 _COLUMNS = [
-    *("name", "leaderboard", "note", "local_score", "scored_on", "focal_auc", "member", "fold", "seed", "state"),
-    *("steps", "parent", "teacher", "changes", "id"),
+    *("name", "leaderboard", "note", "local_score", "cmap", "scored_on", "focal_auc", "member", "fold", "seed"),
+    *("state", "steps", "parent", "teacher", "changes", "id"),
 ]
 
 
@@ -59,6 +59,7 @@ def _run_row(run: Run, scores: pd.DataFrame | None) -> dict[str, Any]:
         "changes": _changes(info["recipe"]) if info["recipe"] else "outside model",
         "focal_auc": info["history"][-1]["validation_auc"] if info["history"] else None,
         "local_score": scored.get("AUC"),
+        "cmap": scored.get("cmAP"),
         "scored_on": scored.get("scored on"),
     }
 

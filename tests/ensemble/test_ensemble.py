@@ -6,6 +6,7 @@ import pytest
 import soundfile
 import torch
 from simulated import simulated
+from sklearn.metrics import average_precision_score
 
 import kitlib
 from kitlib import KitError
@@ -201,6 +202,17 @@ def test_the_run_table(demo, trained):
     assert list(table["pooling"]) == ["lme", "attention"] and "mixup" not in table
     assert (table[["AUC", "AUC S02", "AUC Aves", "AUC Amphibia"]] > 0.8).all().all() and "AUC S01" not in table
     assert (table[["training min", "CPU s per file"]] > 0).all().all() and (table["classes not judged"] == 0).all()
+
+
+def test_the_run_table_has_cmap_beside_the_editions_metric(demo, trained):
+    runs = find_runs(trained)[:1]
+    oof = predict_oof(demo, runs, trained)
+    scores = oof.answer(kitlib.Blend.of(demo, oof.members, PostProcessing()))[oof.rows]
+    as_2023 = dataclasses.replace(demo, edition=demo.edition.replace(metric="padded_cmap"))
+    table = compare.run_table(as_2023, runs, trained)
+    assert list(table)[:3] == ["AUC", "cmAP", "padded cmAP"]
+    assert table["cmAP"].item() == pytest.approx(average_precision_score(oof.truth, scores))
+    assert table["cmAP"].item() < table["padded cmAP"].item()
 
 
 def test_species_far_from_a_site_are_ruled_out_there(demo, trained, tmp_path):

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import soundfile
 from helpers import run_notebook
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 import kitlib
 from kitlib.ensemble.review import review
@@ -42,9 +42,13 @@ def test_the_blend_is_reviewed_as_it_predicts_and_on_unseen_files(demo, runs, wo
     assert paths and not {Path(path).stem for path in paths} & set().union(*(run.seen for run in runs))
     predicted = kitlib.predict(trained / "bundle", paths)[demo.classes].to_numpy()
     np.testing.assert_allclose(result.blended, predicted, atol=1e-4)
-    for code, auc in result.class_table()["AUC"].items():
+    table = result.class_table()
+    for code, row in table.iterrows():
         truth = [code in labels for labels in result.oof.windows["labels"]]
-        assert auc == pytest.approx(roc_auc_score(truth, result.blended[:, demo.classes.index(code)]))
+        scores = result.blended[:, demo.classes.index(code)]
+        assert row["AUC"] == pytest.approx(roc_auc_score(truth, scores))
+        assert row["average precision"] == pytest.approx(average_precision_score(truth, scores))
+    assert f"a cmAP of {table['average precision'].mean():.3f}" in str(result)
 
 
 def test_without_a_blend_of_these_runs_all_are_averaged(demo, runs, work, trained, plain, tmp_path):
