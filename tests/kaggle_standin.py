@@ -19,12 +19,13 @@ import numpy as np
 import onnx
 import pytest
 
-from kitlib.kaggle import datasets
+from kitlib.kaggle import datasets, kitlib_setup
 
 USER = "tester"
 # Set by kaggle_like.sh: sessions then use this interpreter, and the real wheels.
 KAGGLE_PYTHON = os.environ.get("KITLIB_KAGGLE_PYTHON")
 _ABSENT = ("onnx", "soxr", "av", "lazy_loader", "kaggle", "kitlib", "__editable__")
+GPU_WHEEL = kitlib_setup.GPU_RUNTIME.replace("-", "_").split("==")
 MOST_FILES = 500  # an output with more reaches later notebooks as one archive
 LAYOUTS = {
     "old": lambda kind, name: name.rpartition("/")[2],
@@ -162,6 +163,8 @@ def repack_installed(folder):
     for name, version in datasets.packages().items():
         files = [file for file in importlib.metadata.files(name) if not file.parts[0].endswith(("..", ".dist-info"))]
         write_wheel(folder, name, version, "py3-none-any", [file for file in files if file.suffix != ".pyc"])
+        if name == "onnxruntime":
+            write_wheel(folder, *GPU_WHEEL, "py3-none-any", files if shutil.which("nvidia-smi") else [])
     return folder
 
 

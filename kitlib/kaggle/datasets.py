@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import nbformat
+import onnxruntime
 
 from kitlib import workspace
 from kitlib.base.errors import KitError, listing
@@ -91,7 +92,12 @@ def runtime(project: Path, user: str) -> list[Dataset]:
 
 def packages() -> dict[str, str]:
     """What Kaggle's image may lack, in the versions that checked the exports here."""
-    return {name: importlib.metadata.version(name) for name in kitlib_setup.UNPINNED} | kitlib_setup.PINNED
+    return {name: _version(name) for name in kitlib_setup.UNPINNED} | kitlib_setup.PINNED
+
+
+def _version(package: str) -> str:
+    """ONNX Runtime may be installed under another name, such as onnxruntime-gpu."""
+    return onnxruntime.__version__ if package == "onnxruntime" else importlib.metadata.version(package)
 
 
 def library(folder: Path, user: str) -> Dataset:
@@ -114,7 +120,16 @@ def library(folder: Path, user: str) -> Dataset:
 def wheels(folder: Path, user: str) -> Dataset:
     if attached := kitlib_setup.attached("kitlib-wheels"):  # this session runs on those, and may be offline
         return build(folder, user, {path.name: path for path in attached[0].glob("*.whl")})
-    pins = [f"{name}=={version}" for name, version in packages().items()]
+    return _download(folder, user, [f"{name}=={version}" for name, version in packages().items()])
+
+
+def gpu_wheels(project: Path, user: str) -> Dataset:
+    """ONNX Runtime's GPU build. It has 550 MB, so it is apart from the wheels that every kernel attaches."""
+    slug = f"kitlib-gpu-wheels-{fingerprint([PYTHONS, kitlib_setup.GPU_RUNTIME])[:8]}"
+    return _download(project / "datasets" / slug, user, [kitlib_setup.GPU_RUNTIME])._replace(fixed=True)
+
+
+def _download(folder: Path, user: str, pins: list[str]) -> Dataset:
     wanted = [*PYTHONS, *pins]
     earlier = read_document(folder / "kitlib.json") if (folder / "kitlib.json").exists() else {}
     if earlier.get("wanted") == wanted and all((folder / name).exists() for name in earlier["files"]):

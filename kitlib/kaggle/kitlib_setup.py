@@ -6,6 +6,7 @@ packages that the image lacks go into scratch space, from attached wheels or els
 
 import importlib.metadata
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ UNPINNED = ("onnxruntime", "soxr", "av", "safetensors", "lazy_loader", "filelock
 PINNED = {"onnx": "1.18.0", "protobuf": "5.29.5", "onnxscript": "0.7.2", "onnx_ir": "1.2.0"}
 # An image's onnx may not import: 1.24 does not with protobuf 5. Its ONNX Runtime has not checked the exports.
 ALWAYS_OURS = {"onnx", "onnxruntime"}
+# The last build for CUDA 12, which it finds in the image's torch. Later ones need CUDA 13.
+GPU_RUNTIME = "onnxruntime-gpu==1.26.0"
 
 
 def attached(name: str) -> list[Path]:
@@ -59,6 +62,10 @@ def set_up(here: Path) -> None:
     needed = [*UNPINNED, *PINNED]
     present = {name for name in needed if any(importlib.metadata.distributions(name=name))} - ALWAYS_OURS
     wheels = next(iter(attached("kitlib-wheels")), None)
+    gpu_wheels = next(iter(attached("kitlib-gpu-wheels-*")), None)
+    if shutil.which("nvidia-smi") and (gpu_wheels or not wheels):
+        install([GPU_RUNTIME], scratch, gpu_wheels)
+        present.add("onnxruntime")
     install([name for name in needed if name not in present], scratch, wheels)
     sys.path[:0] = paths
     # Through the environment, child kernels and worker processes get the same.

@@ -83,7 +83,11 @@ def stage(
         raise KitError(f"{user}/{slug} would replace the output that it continues from. Give it another slug.")
     if not internet:
         inputs.add_pretrained(recipes)
-    uploads = datasets.runtime(project, user) + inputs.uploads
+    gpu = declared.get("gpu", trains) if gpu is None else gpu
+    uploads = datasets.runtime(project, user)
+    if gpu and (values.get("outside") or inputs.teachers or inputs.kernels or inputs.datasets or inputs.models):
+        uploads.append(datasets.gpu_wheels(project, user))  # any of those may bring an outside model
+    uploads += inputs.uploads
 
     if changed:
         cell = new_code_cell(INJECTED + _assignments(changed), metadata={"tags": ["injected-parameters"]})
@@ -97,7 +101,6 @@ def stage(
         "model_sources": list(dict.fromkeys(inputs.models)),
         "competition_sources": list(dict.fromkeys(inputs.competitions)),
     }
-    gpu = declared.get("gpu", trains) if gpu is None else gpu
     return Kernel(code_file.parent, describe(code_file, user, slug, gpu, internet, sources), uploads)
 
 

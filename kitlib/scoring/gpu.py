@@ -1,5 +1,6 @@
 """Scoring on a GPU where there is one. A submission never does: Kaggle gives it none."""
 
+import copy
 import shutil
 import sys
 import threading
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from kitlib.base.errors import KitError
 from kitlib.files.audio import trial_noise
 from kitlib.inference.network import CUDA, TOLERANCE, Network, NetworkSpec
 from kitlib.inference.run import Run
@@ -33,10 +35,8 @@ def fastest_networks(threads: int) -> Callable[[Path, NetworkSpec], Network]:
     loaded: dict[tuple[Path, str], Network] = {}
 
     def load(path: Path, spec: NetworkSpec) -> Network:
-        has_weights = gpu and spec.kind == "mel" and path.with_name("model.safetensors").exists()
-        if has_weights and "predictor" not in Run.open(path.parent).info["custom"]:
-            return _in_torch(Network(path, spec, threads), gpu)
-        return Network(path, spec, threads, gpu if CUDA in onnxruntime.get_available_providers() else "")
+        on_cpu = Network(path, spec, threads)
+        return _moved_to(gpu, on_cpu, threads) if gpu else on_cpu
 
     def load_once(path: Path, spec: NetworkSpec) -> Network:
         with loading:
@@ -47,17 +47,39 @@ def fastest_networks(threads: int) -> Callable[[Path, NetworkSpec], Network]:
     return load_once
 
 
-def _in_torch(network: Network, device: str) -> Network:
-    """The network stays on the CPU unless the device gives the same for some noise."""
+def _moved_to(gpu: str, on_cpu: Network, threads: int) -> Network:
+    """The network stays on the CPU unless the GPU gives the same for some noise."""
+    features = on_cpu.spec.features
+    noise = features(trial_noise(5 * features.rate))
+    try:
+        on_gpu = _in_torch(on_cpu, gpu) if _has_torch_weights(on_cpu) else _in_onnx_runtime(on_cpu, gpu, threads)
+        found = on_gpu(noise).logits
+        np.testing.assert_allclose(found, on_cpu(noise).logits, rtol=TOLERANCE / 10, atol=TOLERANCE, verbose=False)
+    except Exception as error:  # ONNX Runtime's errors share no other base
+        print(f"{on_cpu.path.parent} is scored on the CPU. On {gpu}: {error}", file=sys.stderr)
+        return on_cpu
+    return on_gpu
+
+
+def _has_torch_weights(network: Network) -> bool:
+    if network.spec.kind != "mel" or not network.path.with_name("model.safetensors").exists():
+        return False
+    return "predictor" not in Run.open(network.path.parent).info["custom"]
+
+
+def _in_torch(network: Network, gpu: str) -> Network:
     from kitlib.scoring.load import BatchedModel
 
-    features = network.spec.features
-    noise = features(trial_noise(5 * features.rate))
-    expected = network(noise).logits
-    try:
-        network.batched = BatchedModel(network.path.parent, device)
-        np.testing.assert_allclose(network(noise).logits, expected, rtol=TOLERANCE / 10, atol=TOLERANCE, verbose=False)
-    except (RuntimeError, AssertionError) as error:  # a P100 counts as available, and fails at its first operation
-        print(f"{network.path.parent} is scored on the CPU. On {device}: {error}", file=sys.stderr)
-        network.batched = None
-    return network
+    on_gpu = copy.copy(network)
+    on_gpu.batched = BatchedModel(network.path.parent, gpu)
+    return on_gpu
+
+
+def _in_onnx_runtime(network: Network, gpu: str, threads: int) -> Network:
+    """It finds CUDA's libraries because torch has loaded them. Where it does not, it would quietly use the CPU."""
+    if CUDA not in onnxruntime.get_available_providers():
+        raise KitError("it needs onnxruntime-gpu in place of onnxruntime.")
+    on_gpu = Network(network.path, network.spec, threads, gpu)
+    if CUDA not in on_gpu.session.get_providers():
+        raise KitError(f"onnxruntime-gpu {onnxruntime.__version__} did not start. It must be for torch's CUDA version.")
+    return on_gpu

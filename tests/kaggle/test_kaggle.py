@@ -1,9 +1,12 @@
 """The guards between a workspace and Kaggle. test_kaggle_chain.py goes the whole way."""
 
 import dataclasses
+import importlib.metadata
 import json
+import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import zipfile
@@ -13,7 +16,7 @@ import nbformat
 import onnxruntime
 import pytest
 from helpers import ROOT, run_notebook
-from kaggle_standin import LAYOUTS, USER, kaggle, use_wheels, write_outside_model, write_wheel  # noqa: F401
+from kaggle_standin import GPU_WHEEL, LAYOUTS, USER, kaggle, use_wheels, write_outside_model, write_wheel  # noqa: F401
 
 from kitlib import Blend, KitError, Run, cli, workspace
 from kitlib.files import hub, mounts
@@ -48,13 +51,14 @@ def laid_out(tmp_path_factory):
     """A workspace with wheels from an index of empty ones, for several Pythons and systems."""
     folder, index = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("index")
     cli.init(folder)
-    for name, version in datasets.packages().items():
+    for name, version in [*datasets.packages().items(), GPU_WHEEL]:
         for python in ("cp310", "cp312", "cp313"):
             for system in ("manylinux_2_28_x86_64", "win_amd64"):
                 write_wheel(index, name, version, f"{python}-{python}-{system}")
     with pytest.MonkeyPatch.context() as patch:
         use_wheels(index, patch)
         datasets.runtime(folder, USER)
+        datasets.gpu_wheels(folder, USER)
     return folder
 
 
@@ -296,7 +300,7 @@ def test_local_weights_travel_without_their_training_audio(project, trained, dem
     }
     competition = f"birdclef-2026@{mounts.tables_digest(demo.folder)}"
     assert [parameters[name] for name in given] == [f"{weights.id}/start/first", competition, "you/rain/night"]
-    assert metadata["dataset_sources"][2:] == [weights.id, "you/rain"]
+    assert metadata["dataset_sources"][3:] == [weights.id, "you/rain"]
     assert (metadata["kernel_sources"], metadata["competition_sources"]) == (["me/earlier"], ["birdclef-2026"])
     assert metadata["machine_shape"] == "NvidiaTeslaT4" and len(metadata["title"]) <= 50
 
@@ -338,6 +342,39 @@ def test_a_notebook_that_only_looks_at_a_recipe_gets_no_gpu(project):
     assert staged(kernel)[0]["enable_gpu"] is False and len(kernel.datasets) == 2
     kernel = stage("notebooks/10_check.ipynb", {}, USER)
     assert staged(kernel)[0]["enable_gpu"] is True and len(kernel.datasets) == 2
+
+
+def test_a_notebook_with_a_gpu_gets_the_runtime_for_outside_models(project, mount, tmp_path, monkeypatch):
+    def gpu_wheels(**options):
+        kernel = stage(TRAIN, {"recipe": "probe", "teacher": "perch"}, USER, after=["me/imported"], **options)
+        return [name for name in staged(kernel)[0]["dataset_sources"] if "gpu-wheels" in name]
+
+    def installed(has_gpu):
+        names = []
+        with monkeypatch.context() as patch:
+            patch.setattr(shutil, "which", lambda _: has_gpu)
+            patch.setattr(kitlib_setup, "install", lambda given, *_: names.extend(given))
+            patch.setattr(sys, "path", sys.path[:])
+            patch.setattr(os, "environ", dict(os.environ))
+            patch.setattr(tempfile, "tempdir", str(tmp_path))
+            kitlib_setup.set_up(project / "datasets/kitlib-library")
+        return [name for name in names if name.startswith("onnxruntime")]
+
+    (dataset,) = gpu_wheels()
+    assert not gpu_wheels(gpu=False)
+    assert len(list(project.glob(f"datasets/{Path(dataset).name}/onnxruntime_gpu-*manylinux*.whl"))) == 2
+    mount("datasets", f"{USER}/kitlib-wheels", "kitlib.json")
+    assert installed(has_gpu=True) == ["onnxruntime"]
+    mount("datasets", dataset, "kitlib.json")
+    assert installed(has_gpu=True) == [kitlib_setup.GPU_RUNTIME]
+    assert installed(has_gpu=False) == ["onnxruntime"]
+
+
+def test_staging_works_with_onnxruntime_gpu_in_place_of_onnxruntime(project, monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version(name.replace("onnxruntime", "absent")))
+    wheels = stage("notebooks/01_eda.ipynb", {}, USER).datasets[1].folder
+    assert len(list(wheels.glob(f"onnxruntime-{onnxruntime.__version__}-*"))) == 2
 
 
 @pytest.fixture
@@ -424,7 +461,8 @@ def test_teachers_and_the_split_travel_from_the_work_folder(project, trained):
         given = {"work_dir": str(trained), "run_dirs": []} | parameters
         kernel = stage(notebook, given, USER, internet=True, **options)
         assert str(trained) not in (kernel.folder / "notebook.ipynb").read_text()
-        files = [path.relative_to(own.folder) for own in kernel.datasets[2:] for path in own.folder.rglob("*.*")]
+        inputs = [dataset for dataset in kernel.datasets[2:] if "gpu-wheels" not in dataset.id]
+        files = [path.relative_to(own.folder) for own in inputs for path in own.folder.rglob("*.*")]
         return {str(path) for path in files} - {"kitlib.json", "dataset-metadata.json"}, staged(kernel)[1]
 
     second = {f"runs/second/{name}" for name in ("run.json", "seen.json", "model.onnx", "model.safetensors")}

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import shutil
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from helpers import run_notebook
+from kaggle_standin import write_outside_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -225,6 +228,39 @@ def test_a_gpu_that_fails_or_disagrees_is_not_used(demo, trained, monkeypatch, c
     monkeypatch.setattr(gpu, "current_gpu", lambda: "cpu")
     monkeypatch.setattr(load.BatchedModel, "__call__", fault)
     assert kitlib.predict(run, path).equals(expected) and "is scored on the CPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["", "needs onnxruntime-gpu", "did not start", "Not equal"])
+def test_an_outside_model_runs_on_the_gpu_or_says_why_not(demo, tmp_path, monkeypatch, capsys, fault):
+    windows_on_gpu = []
+
+    class Session(onnxruntime.InferenceSession):
+        """It runs on the CPU, whatever it is asked for."""
+
+        def __init__(self, *arguments, providers):
+            super().__init__(*arguments, providers=providers[-1:])
+            self.is_on_gpu = len(providers) > 1 and fault != "did not start"
+
+        def get_providers(self):
+            return [gpu.CUDA] * self.is_on_gpu
+
+        def run(self, *arguments):
+            windows_on_gpu.append(self.is_on_gpu)
+            return [output + (self.is_on_gpu and fault == "Not equal") for output in super().run(*arguments)]
+
+    model = write_outside_model(tmp_path / "model", len(demo.classes))
+    columns = {name: column for column, name in enumerate(demo.classes)}
+    run = kitlib.import_onnx(model, demo, tmp_path / "run", class_map=columns, rate=160, window_s=5)
+    monkeypatch.setattr(gpu, "current_gpu", lambda: "")
+    expected = kitlib.predict(run.folder, demo.recordings["path"][0])
+    gc.collect()  # sessions are shared while they live
+    monkeypatch.setattr(gpu, "current_gpu", lambda: "cuda:0")
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    if fault != "needs onnxruntime-gpu":
+        monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [gpu.CUDA, "CPUExecutionProvider"])
+    assert kitlib.predict(run.folder, demo.recordings["path"][0]).equals(expected)
+    assert windows_on_gpu[-1] == (not fault)
+    assert fault in capsys.readouterr().err
 
 
 def test_the_check_tries_every_device(demo, tmp_path):
