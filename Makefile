@@ -10,7 +10,7 @@ WORK ?= work/$(if $(DATA),$(shell basename "$(DATA)"),demo)
 export WORK
 export DATA NOISE
 
-.PHONY: install demo test bench kaggle-check
+.PHONY: install demo quick test bench kaggle-check
 
 install: .venv/installed
 
@@ -25,6 +25,14 @@ demo: install
 		--stdout-file - --stderr-file - \
 		-r data_dir "$$DATA" -r noise_dir "$$NOISE" -r work_dir "$$WORK" -p max_minutes $(MINUTES)
 	@echo "Executed notebook: $$(cd "$$WORK" && pwd)/00_quickstart.ipynb"
+
+# The tests that start no notebook and train next to nothing: about a minute.
+QUICK := tests/competition tests/files tests/inference tests/models/test_models.py tests/training/test_loader.py \
+	tests/experiments/test_identity.py tests/ensemble/test_members.py
+
+quick: install
+	.venv/bin/ruff check .
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses 2 --dist loadfile $(QUICK)
 
 test: install
 	.venv/bin/ruff check .
