@@ -7,6 +7,7 @@ import contextlib
 import functools
 import inspect
 import io
+import json
 import operator
 import pickle
 import random
@@ -28,6 +29,7 @@ from kitlib.recipes import Recipe
 Description = dict[str, Any]  # `source`, a digest; `values` by name; `trial`, numbers or None
 _LIBRARIES = ("builtins", "torch", "torchaudio", "torchvision", "timm", "kitlib", "numpy", "pandas")
 _CALLS = 16  # of a loss or an augmentation, which may act on only some batches
+_LONGEST_VALUE = 200  # characters; a longer one is stored as a digest
 _ROUNDING = 2e-4  # by which two machines' trials may differ
 _FRESH_GENERATORS = {np.random.Generator: np.random.default_rng, np.random.RandomState: np.random.RandomState}
 
@@ -42,7 +44,7 @@ def describe_parts(parts: dict[str, Any], recipe: Recipe, n_classes: int) -> dic
         for name, part in parts.items():
             methods = _methods(part) + _methods(_built(name, part, recipe, n_classes))
             source = fingerprint([_source(function) for function, _ in methods])
-            values = {key: value for method in methods for key, value in _named_values(*method).items()}
+            values = _plain_values(part, methods)
             described[name] = {"source": source, "values": values, "trial": None}
             with contextlib.suppress(Exception):  # if it is the part's fault, training will show it
                 described[name]["trial"] = process.submit(
@@ -66,8 +68,10 @@ def doubt(stored: Description, now: Description) -> str:
 
 
 def behaviour(part: Description) -> object:
-    """What the folds of one experiment agree in. A part may well read the run's name or fold, to no effect."""
-    return [round(100 * number) for number in part["trial"]] if part["trial"] else part["source"]
+    """What the folds of one experiment agree in. A part may well read the run's name or fold, which are no floats."""
+    results = [round(100 * number) for number in part["trial"]] if part["trial"] else part["source"]
+    floats = {name: value for name, value in part["values"].items() if re.fullmatch(r"-?\d+\.\d+", value)}
+    return [results, floats]
 
 
 def _built(name: str, part: Any, recipe: Recipe, n_classes: int) -> Any:
@@ -101,16 +105,29 @@ def _source(function: Callable) -> str:
     return function.__qualname__
 
 
-def _named_values(function: Callable, owner: object) -> dict[str, str]:
-    """The numbers and texts behind names such as `GAMMA`, `cfg.warm_up` and `self.alpha`, which may act late."""
+def _plain_values(part: Any, methods: list[tuple[Callable, object]]) -> dict[str, str]:
+    """Numbers and texts, and lists and dicts of them, as JSON. They may act late or seldom, unseen by the trial."""
+    named = {}
+    for function, owner in methods:
+        named |= _named_values(function, owner)
+    if isinstance(part, functools.partial):
+        named |= {"arguments": part.args} | part.keywords
+    values = {}
+    for name, value in named.items():
+        with contextlib.suppress(TypeError, ValueError):  # a tensor or a module is left to the trial
+            text = json.dumps(value, sort_keys=True)
+            values[name] = text if len(text) <= _LONGEST_VALUE else fingerprint(text)
+    return values
+
+
+def _named_values(function: Callable, owner: object) -> dict[str, object]:
+    """A function's defaults, and what is behind names such as `GAMMA`, `cfg.warm_up` and `self.alpha` in it."""
     outer = inspect.getclosurevars(function)
     roots = {**outer.globals, **outer.nonlocals, "self": owner}
-    values = {}
+    values = {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
     for root, attributes in re.findall(r"(?<![\w.])(\w+)((?:\.\w+)*)", _source(function)):
         with contextlib.suppress(KeyError, AttributeError):
-            value = operator.attrgetter(attributes[1:])(roots[root]) if attributes else roots[root]
-            if isinstance(value, int | float | str):
-                values[root + attributes] = str(value)
+            values[root + attributes] = operator.attrgetter(attributes[1:])(roots[root]) if attributes else roots[root]
     return values
 
 

@@ -1,5 +1,7 @@
 """When a user's own code is taken for the same, and when the kit asks."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -88,6 +90,27 @@ def test_the_trial_tells_values_apart_wherever_they_are_kept(name, make, one, ot
     )
     assert not doubt(first, again) and "other results" in doubt(first, changed)
     assert behaviour(first) == behaviour(again) != behaviour(changed)
+
+
+def seldom(waves, targets, p=0.01):
+    return (-waves if torch.rand(()) < p else waves), targets
+
+
+class Late:
+    def __init__(self, after):
+        self.cfg = {"after": after}
+        self.calls = 0
+
+    def __call__(self, waves, targets):
+        self.calls += 1
+        return (-waves if self.calls > self.cfg["after"] else waves), targets
+
+
+def test_values_that_the_trial_cannot_see_are_noticed_in_a_partial_or_a_dict():
+    parts = [partial(seldom, p=0.001), partial(seldom, p=0.002), Late(500), Late(900)]
+    rare, less_rare, early, late = (describe_parts({"augmentation": one}, BRIEF, 3)["augmentation"] for one in parts)
+    assert doubt(rare, less_rare) == "has p 0.001 -> 0.002" and behaviour(rare) != behaviour(less_rare)
+    assert doubt(early, late) == 'has self.cfg {"after": 500} -> {"after": 900}'
 
 
 def test_a_part_that_cannot_be_repeated_is_always_asked_about_and_no_part_is_disturbed():
