@@ -58,7 +58,7 @@ class Competition:
     foreign_labels: dict[str, str] = field(repr=False)
     notes: list[str] = field(repr=False)
     n_folds: int = field(default=0, repr=False)  # once it is split: then `recordings` and `soundscapes` have a `fold`
-    group_by: str = field(default="", repr=False)  # what that split holds labelled soundscapes out by: site or day
+    group_by: str = field(default="", repr=False)  # what that split holds soundscapes out by: site, day or file
 
     @property
     def synthetic(self) -> bool:
@@ -248,7 +248,7 @@ def _clean_recordings(
         "secondary_labels": [
             tuple(name for name in row if name in known and name != label) for row, label in zip(listed, primary)
         ],
-        "author": text["author"],
+        "author": text["author"].str.replace("\N{NO-BREAK SPACE}", " "),
         "collection": text["collection"],
     }
     recordings = pd.DataFrame(columns, index=table.index, dtype=object)

@@ -54,16 +54,15 @@ def named_groups(runs: Sequence[Run], wanted: Sequence[str] | Blend) -> Groups:
 
 
 def far_enough(runs: list[Run], notes: list[str]) -> list[Run]:
-    """A member's runs, without the folds that would weaken their mean.
+    """A member's runs, without those that would weaken it.
 
-    Those are stopped ones beside a finished one, and any that has come less than half as far as another.
+    Those are stopped folds beside a finished one, and any run that has come less than half as far as a fold.
     """
     folds = [run for run in runs if not run.is_refit]
-    any_finished = any(run.info["state"] == "finished" and _progress(run) > 0.5 for run in folds)
     furthest = max(map(_progress, folds), default=0)
-    behind = [
-        run for run in folds if _progress(run) < furthest / 2 or (any_finished and run.info["state"] == "stopped")
-    ]
+    behind = [run for run in runs if _progress(run) < furthest / 2]
+    if any(run.info["state"] == "finished" and _progress(run) > 0.5 for run in folds):
+        behind += [run for run in folds if run.info["state"] == "stopped" and run not in behind]
     notes += [
         f"{run.name} is left out: after {run.info['steps']:,} steps, it is behind its other folds." for run in behind
     ]

@@ -89,9 +89,11 @@ class Teaching:
         if pseudo_labels:
             stored = PseudoLabels.load(pseudo_labels, competition.classes).for_fold(fold)
             info = {"teachers": stored.teachers, "pseudo_labels": Path(pseudo_labels).name}
-            return cls(recipe, pseudo=stored, family=stored.source, info=info)
+            seen = Origins(competition).with_doubt(stored.seen, Path(pseudo_labels))
+            return cls(recipe, pseudo=stored, seen=seen, family=stored.source, info=info)
         began = time.monotonic()
-        teachers = _find_teachers(competition, teacher, fold, [*run_dirs, work]) if teacher else None
+        by_fold = _find_teachers(competition, teacher, [*run_dirs, work]) if teacher else {}
+        teachers = for_fold(by_fold, fold) if by_fold else None
         pseudo = None
         if teachers and recipe.predictor != "probe" and not competition.soundscapes["labelled"].all():
             share = recipe.pseudo_share or min(_DISTILLED_SHARE, 1 - recipe.soundscape_share)
@@ -109,22 +111,20 @@ class Teaching:
             "teachers": [run.name for run in teachers.runs],
             "teacher_digests": [run.digest for run in teachers.runs],
         }
-        return cls(recipe, teachers, pseudo, seen, teachers.family, info, time.monotonic() - began)
+        return cls(recipe, teachers, pseudo, seen, by_fold["all"].family, info, time.monotonic() - began)
 
 
 def _find_teachers(
-    competition: Competition, teacher: StrPath | Blend, fold: Fold, places: list[StrPath | None]
-) -> Teachers:
+    competition: Competition, teacher: StrPath | Blend, places: list[StrPath | None]
+) -> dict[Fold, Teachers]:
     """`teacher` is a run's folder, a blend or its file, or the name of a run or a member in `places`."""
     if not isinstance(teacher, Blend) and Path(teacher, "run.json").exists():
         run = Run.open(teacher)
-        return for_fold(teachers_by_fold(competition, [run], [run.name]), fold)
+        return teachers_by_fold(competition, [run], [run.name])
     if str(teacher).endswith(".json") and not isinstance(teacher, Blend):
         teacher = Blend.load(teacher)
     runs = find_runs(list(filter(None, places)))
-    return for_fold(
-        teachers_by_fold(competition, runs, teacher if isinstance(teacher, Blend) else [str(teacher)]), fold
-    )
+    return teachers_by_fold(competition, runs, teacher if isinstance(teacher, Blend) else [str(teacher)])
 
 
 def refuse_idle_inputs(recipe: Recipe, given: set[str]) -> None:

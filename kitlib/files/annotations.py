@@ -29,7 +29,7 @@ _SPECIES = re.compile(
     r"|(primary_)?labels?|annotations?|tags?|birds?|top1_?match|(manual|auto)_id"
 )
 _FURTHER_SPECIES = re.compile(r"(secondary|other|background)_(labels?|species)|(species|label)_?\d")
-_SCORE = re.compile(r"(.*_)?(conf(idence)?|prob(a|ability)?|score|logit|likelihood)s?(_.*|\d+)?")
+_SCORE = re.compile(r"p|(.*_)?(conf(idence)?|prob(a|ability)?|pred(iction)?|score|logit|likelihood)s?(_.*|\d+)?")
 # As in "Robin (0.93)", "Robin 93%", or BirdNET's fourth cell.
 _SCORE_IN_LABEL = re.compile(r"[\s_:,;(\[]+([01][.,]\d+|[\d.,]+ ?%)[)\]]?$")
 # These are read even where no recording has their name and they name no species, since their rows name recordings.

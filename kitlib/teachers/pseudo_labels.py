@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +39,7 @@ class PseudoLabels:
     teachers: list[str]
     seen: frozenset[str]  # the recordings that the teachers saw
     source: str = ""  # a digest of the teachers' experiments and of the settings, whatever their folds
-    origin: str = ""  # a digest of the very teachers, settings and files
+    origin: str = ""  # stands for the targets in a student's identity, where they are not stored bit for bit
     by_fold: dict[int, "PseudoLabels"] = field(default_factory=dict)  # from the teachers of that fold alone
 
     def for_fold(self, fold: Fold) -> "PseudoLabels":
@@ -54,7 +55,7 @@ class PseudoLabels:
         trial = np.random.default_rng(0).random((200, len(self.classes))) ** np.arange(1, 201)[:, None]
         effect = np.nan_to_num(change(trial), nan=-1).round(3).tolist()
         return dataclasses.replace(
-            self._marked(effect),
+            self,
             targets=np.asarray(change(self.targets.astype(np.float32)), np.float16),
             source=fingerprint([self.source, effect]),
             by_fold={fold: labels.map(change) for fold, labels in self.by_fold.items()},
@@ -69,17 +70,18 @@ class PseudoLabels:
         with lock(first):
             rounds = stored_rounds(first)
             number = max(rounds, default=0)
-            if not rounds or not self._is_stored_in(rounds[number]):
+            is_new = not rounds or not self._is_stored_in(rounds[number])
+            if is_new:
                 number += 1
             target = first if number == 1 else first.with_name(f"{first.name}-{number}")
-            if not (target / "pseudo.json").exists():
-                # The same teachers may have heard other audio, and a student must tell the two rounds apart.
-                (self if number == 1 else self._marked(number))._write(target)
+            if is_new:
+                self._write(target)
+            elif not (target / "pseudo.json").exists():
+                # Another machine rounds differently, and a student that resumes needs the very same targets.
+                with atomic_folder(target, "pseudo") as scratch:
+                    for name in ("labels.npz", "pseudo.json"):
+                        shutil.copyfile(rounds[number] / name, scratch / name)
         return target
-
-    def _marked(self, mark: object) -> "PseudoLabels":
-        by_fold = {fold: labels._marked(mark) for fold, labels in self.by_fold.items()}
-        return dataclasses.replace(self, origin=fingerprint([self.origin, mark]), by_fold=by_fold)
 
     def _is_stored_in(self, folder: Path) -> bool:
         if read_document(folder / "pseudo.json")["classes"] != self.classes:
@@ -110,7 +112,7 @@ class PseudoLabels:
             write_manifest(scratch, "pseudo", self._manifest())
 
     def _metadata(self) -> dict:
-        return {"taught": self.taught, "teachers": self.teachers, "seen": sorted(self.seen), "origin": self.origin}
+        return {"taught": self.taught, "teachers": self.teachers, "seen": sorted(self.seen)}
 
     @classmethod
     def load(cls, folder: StrPath, classes: Sequence[str]) -> "PseudoLabels":

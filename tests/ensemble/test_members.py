@@ -12,7 +12,7 @@ from simulated import simulated
 
 import kitlib
 from kitlib import KitError, plots
-from kitlib.ensemble.members import join_folds
+from kitlib.ensemble.members import far_enough, join_folds, shipped
 from kitlib.ensemble.scales import without_lifting_the_flat
 from kitlib.ensemble.tuning import calibrate, fit
 from kitlib.inference.blend import Blend, Member
@@ -83,7 +83,7 @@ def test_a_blend_of_all_folds_teaches_fold_by_fold_and_a_kill_loses_no_scoring(d
     )
     assert set(kitlib.predict_oof(demo, [student], tmp_path).files["site"]) == {"S03"}
     monkeypatch.delattr("kitlib.inference.network.Network.run_for")
-    assert kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).origin == labels.origin
+    np.testing.assert_array_equal(kitlib.pseudo_label(demo, runs, blend, work_dir=tmp_path).targets, labels.targets)
 
 
 def test_a_specialist_counts_for_its_classes_and_a_foreign_run_stops_nothing(demo, trained, tmp_path):
@@ -332,3 +332,11 @@ def test_a_fold_that_is_stopped_or_was_cut_short_does_not_ship_beside_whole_ones
         runs.append(kitlib.Run(run.folder, run.info | {"fold": fold, "state": state, "steps": steps}))
     oof = kitlib.predict_oof(demo, runs, trained)
     assert list(oof.members[0].runs) == list(map(str, kept)) and "is behind its other folds" in oof.notes[0]
+
+
+@pytest.mark.parametrize(("steps", "ships"), [(3, "fold"), (70, "refit")])
+def test_a_refit_that_was_cut_short_does_not_replace_whole_folds(trained, steps, ships):
+    info = kitlib.Run.open(trained / "runs/first").info
+    fold = kitlib.Run(trained / "fold", info)
+    refit = kitlib.Run(trained / "refit", info | {"fold": "all", "steps": steps})
+    assert [run.name for run in shipped(far_enough([fold, refit], []))] == [ships]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kitlib
+from kitlib.ensemble.members import join_folds
 from kitlib.teachers.pseudo_labels import PseudoLabels
 from kitlib.workspace import pseudo_labels_for
 
@@ -36,9 +37,38 @@ def test_labels_of_other_audio_or_other_windows_are_a_new_round(demo, labels, tm
     other_windows = dataclasses.replace(labels, windows=labels.windows.assign(end=labels.windows["end"] + 5))
     rounds = [one.save(tmp_path / "labels") for one in (labels, labels, other_audio, other_audio, other_windows)]
     assert [folder.name for folder in rounds] == ["labels", "labels", "labels-2", "labels-2", "labels-3"]
-    stored = [PseudoLabels.load(folder, demo.classes).for_fold(0) for folder in rounds[1:3]]
-    np.testing.assert_array_equal(stored[1].targets, labels.targets[::-1])
-    assert stored[0].origin != stored[1].origin
+    stored = PseudoLabels.load(rounds[2], demo.classes).for_fold(0)
+    np.testing.assert_array_equal(stored.targets, labels.targets[::-1])
+
+
+def test_a_student_notices_other_labels_in_the_place_of_a_deleted_round(demo, labels, tmp_path):
+    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2, backgrounds=2, pseudo_share=0.3)
+    folder = labels.save(tmp_path / "labels")
+    kitlib.train(demo, recipe, tmp_path / "student", fold="all", pseudo_labels=folder)
+    shutil.rmtree(folder)
+    assert dataclasses.replace(labels, targets=labels.targets[::-1]).save(folder) == folder
+    with pytest.raises(kitlib.KitError, match="labels or noise differ"):
+        kitlib.train(demo, recipe, tmp_path / "student", fold="all", pseudo_labels=folder)
+
+
+def test_an_attached_round_is_kept_bit_for_bit(demo, labels, tmp_path, monkeypatch):
+    labels.save(tmp_path / "input/earlier/labels")
+    (tmp_path / "working").mkdir()
+    monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
+    here = dataclasses.replace(labels, targets=labels.targets + 0.004).save(tmp_path / "working/labels")
+    assert here.name == "labels"
+    np.testing.assert_array_equal(PseudoLabels.load(here, demo.classes).targets, labels.targets)
+
+
+def test_the_folds_and_the_refit_of_a_blends_student_are_one_member(demo, trained, tmp_path):
+    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2, backgrounds=2)
+    runs = kitlib.find_runs(trained)
+    blend = kitlib.search(kitlib.predict_oof(demo, runs, trained), weights={"first": 1, "second": 3})
+    students = [
+        kitlib.train(demo, recipe, tmp_path / f"runs/{fold}", fold=fold, teacher=blend, resume_from=[trained])
+        for fold in (0, "all")
+    ]
+    assert list(join_folds(students).values()) == [students]
 
 
 def test_a_student_takes_the_newest_round_after_one_was_deleted_or_is_attached(labels, tmp_path, monkeypatch):
