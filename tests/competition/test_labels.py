@@ -76,6 +76,8 @@ DETECTIONS = {
     "a.labels.txt": "0,0\t5,0\tBlackbird 93%\n",
     "a.BirdNET.results.txt": "0\t3\tTurdus merula, Blackbird\t0.9000\n",
     "a.csv": "start;end;label;Model score\n0;5;blabir;-1,5\n",
+    "a.mine.csv": "start,end,label,p\n0,5,blabir,0.7\n",
+    "a.theirs.csv": "start,end,label,prediction\n0,5,blabir,0.7\n",
     "id.csv": "IN FILE,OFFSET,DURATION,AUTO ID*,MANUAL ID\na.wav,0,3,blabir,\n",
 }
 
