@@ -15,8 +15,8 @@ from kitlib.base.errors import KitError, blaming
 from kitlib.export.geometry import measure_geometry
 from kitlib.export.stand_ins import StandIns
 from kitlib.files import audio
+from kitlib.files.onnx_graphs import strip_source
 from kitlib.files.storage import file_digest
-from kitlib.inference.graphs import strip_source
 from kitlib.inference.network import EMBEDDING, MAXIMUM, Network, NetworkSpec, check_export
 from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor

@@ -40,8 +40,8 @@ class Member:
     Attributes
     ----------
     runs : those that are shipped, each by name with the digest of its network.
-    seconds : of one core, per minute of audio.
-    scored_by : the runs whose out-of-fold predictions stand for it, likewise.
+    seconds : one core's time for a minute of audio.
+    scored_by : the runs whose out-of-fold predictions stand for it, in the same form.
     spread : what its weight is divided by, so that members with unlike logits count alike. See `logit_spreads`.
     passes : `seconds` by ONNX file. Members that share one, such as a model and its probes, pay for it once.
     classes : those that its runs know.
@@ -78,11 +78,19 @@ class Blend:
     def of(
         cls, competition: Competition, members: Sequence[Member], rule: PostProcessing, stage: Stage | None = None
     ) -> "Blend":
-        """Every prefix takes its weights and thresholds from `stage`: by default equal ones, and the paper's."""
+        """Each of its stages is cut from `stage`, which by default has equal weights and the paper's thresholds."""
         stage = stage or Stage([1.0] * len(members))
         stages = [stage._replace(weights=stage.weights[: count + 1]) for count in range(len(members))]
-        layout = (competition.edition, competition.classes, competition.scored_classes)
-        return cls(*layout, list(members), stages, rule, names=competition.names, calibration=[1.0, 0.0])
+        return cls(
+            edition=competition.edition,
+            classes=competition.classes,
+            scored_classes=competition.scored_classes,
+            members=list(members),
+            stages=stages,
+            rule=rule,
+            names=competition.names,
+            calibration=[1.0, 0.0],
+        )
 
     def check(self, source: StrPath) -> None:
         """Raise unless there are weights for exactly the members."""
@@ -110,7 +118,9 @@ class Blend:
         table["scored by"] = [", ".join(member.scored_by) or "nothing" for member in self.members]
         table["ships"] = [", ".join(member.runs) for member in self.members]
         if self.edition.wants_decisions:
-            table[["window threshold", "species threshold"]] = expit([stage[1:] for stage in self.stages])
+            table[["window threshold", "species threshold"]] = expit(
+                [(stage.window_threshold, stage.species_threshold) for stage in self.stages]
+            )
         return table.set_axis(pd.Index([member.name for member in self.members], name="member"))
 
     @cached_property
@@ -124,9 +134,11 @@ class Blend:
         window_s = self.edition.window_s
         duration_s = timelines[0][0].duration_s
         prior = self.priors.shift(site, hour) if self.priors else None
-        layout = (count_windows(duration_s, window_s), window_s, self.rule, self.classes, self.site_species.get(site))
+        count = count_windows(duration_s, window_s)
         return [
-            member_scores(lines, *layout)._replace(duration_s=duration_s, spread=member.spread, prior=prior)
+            member_scores(lines, count, window_s, self.rule, self.classes, self.site_species.get(site))._replace(
+                duration_s=duration_s, spread=member.spread, prior=prior
+            )
             for member, lines in zip(self.members, timelines)
         ]
 
@@ -152,14 +164,15 @@ class Blend:
     @classmethod
     def from_json(cls, stored: dict[str, Any], source: StrPath) -> "Blend":
         try:
-            members = [Member(**member) for member in stored["members"]]
-            stages = [Stage(**stage) for stage in stored["stages"]]
-            edition = Edition(**stored["edition"])
-            # A blend that was stored without a `species_set` had its thresholds tuned for this one.
-            rule = PostProcessing(**{"species_set": "members"} | stored["rule"])
-            blend = dataclasses.replace(cls(**stored), edition=edition, rule=rule, members=members, stages=stages)
-            candidates = [Member(**member) for member in stored.get("candidates", stored["members"])]
-            blend = dataclasses.replace(blend, candidates=candidates)
+            parts = {
+                "edition": Edition(**stored["edition"]),
+                "members": [Member(**member) for member in stored["members"]],
+                "candidates": [Member(**member) for member in stored.get("candidates", stored["members"])],
+                "stages": [Stage(**stage) for stage in stored["stages"]],
+                # A blend that was stored without a `species_set` had its thresholds tuned for this one.
+                "rule": PostProcessing(**{"species_set": "members"} | stored["rule"]),
+            }
+            blend = cls(**stored | parts)
             blend.check(source)
         except (KeyError, TypeError) as error:
             raise KitError(f"{source} does not describe a blend: {error!r}") from error

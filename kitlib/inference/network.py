@@ -30,9 +30,7 @@ _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
 _INPUT_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64}
 _sessions = weakref.WeakValueDictionary[tuple[str, int, str], onnxruntime.InferenceSession]()
 Chunk = tuple[np.ndarray, int]  # features (bands, frames), and the first one's number in its recording
-Outputs = dict[str, np.ndarray]  # by their names in the ONNX file
-# From mel magnitudes (batch, bands, frames) to all outputs of the ONNX file, each (batch, channels, rows, steps).
-Batched = Callable[[np.ndarray], list[np.ndarray]]
+Outputs = dict[str, np.ndarray]  # by their names in the ONNX file: (channels, rows, steps), or (channels, windows)
 
 
 @dataclass(frozen=True)
@@ -72,10 +70,6 @@ class NetworkSpec:
     probabilities: bool = False  # whether its scores have been through a sigmoid
     embedding: str = ""  # the name of that output, if it has one
 
-    def __post_init__(self) -> None:
-        if bool(self.head) != (self.reads == "probe"):
-            raise KitError("A probe, and no other network, has a head.")
-
     @property
     def is_outside(self) -> bool:
         return self.kind == "outside"
@@ -92,9 +86,7 @@ class NetworkSpec:
     @property
     def columns_of_timeline(self) -> list[str]:
         """An outside softmax has one more, without a name, for all classes that the competition lacks."""
-        if self.softmax and self.reads == "class_map":
-            return [*self.classes, ""]
-        return self.classes
+        return [*self.classes, ""] if self.softmax and self.reads == "class_map" else self.classes
 
     @property
     def file_name(self) -> str:
@@ -191,18 +183,20 @@ def run_window(session: onnxruntime.InferenceSession, names: list[str] | None, s
 
 
 class Network:
-    """An ONNX file ready to run, and a way to read its outputs. One instance serves any number of threads."""
+    """An ONNX file ready to run, and a way to read its outputs. One instance serves any number of threads.
+
+    Networks that read one file in different ways, such as a model and its probes, are that file's readers.
+    `batched`, if set, runs in place of the session: from a list of spectrograms to each one's `all_outputs`.
+    """
 
     def __init__(self, path: Path, spec: NetworkSpec, threads: int = 1, gpu: str = "") -> None:
         self.path = path
         self.spec = spec
         self.session = _open_session(path, spec.sha256, threads, gpu)
-        self.batched: Batched | None = None  # if set, it runs in place of the session
+        self.batched: Callable[[list[np.ndarray]], list[tuple[np.ndarray, ...]]] | None = None
         self.all_outputs = [entry.name for entry in self.session.get_outputs()]
-        if spec.reads == "logits":  # and attention logits, if it has them
-            self._outputs = [name for name in self.all_outputs if name != EMBEDDING]
-        else:
-            self._outputs = [spec.output]
+        # The file's own logits are followed by attention logits, if it has them.
+        self._outputs = [spec.output] if spec.output else [name for name in self.all_outputs if name != EMBEDDING]
 
     def __call__(self, frames: np.ndarray) -> Timeline:
         """The timeline of one chunk of features, (bands, frames)."""
@@ -211,38 +205,18 @@ class Network:
     def run_for(self, readers: Sequence["Network"], chunks: Sequence[Chunk]) -> list[list[Timeline]]:
         """Run each chunk once, and give its timeline for each of the `readers` of this file."""
         names = sorted({name for reader in readers for name in reader._outputs})
-        inputs = [frames for frames, _ in chunks]
-        run = self._run_mels if self.spec.kind == "mel" else self._run_waveforms
+        inputs = [_looped(frames, self.spec.geometry.shortest_input) for frames, _ in chunks]
+        if self.batched:
+            results = [dict(zip(self.all_outputs, outputs)) for outputs in self.batched(inputs)]
+        else:
+            run = self._run_mel if self.spec.kind == "mel" else self._run_windows
+            results = [run(frames, names) for frames in inputs]
         timelines = []
-        for (frames, first_frame), (outputs, centres) in zip(chunks, run(inputs, names)):
+        for (frames, first_frame), outputs in zip(chunks, results):
+            centres = self._centres(frames.shape[1], steps=outputs[names[0]].shape[-1])
             times = self.spec.features.frame_time(first_frame + centres.clip(0, frames.shape[1] - 1))
             timelines.append([reader._read(outputs, times) for reader in readers])
         return timelines
-
-    def _run_waveforms(self, chunks: list[np.ndarray], names: list[str]) -> list[tuple[Outputs, np.ndarray]]:
-        """For each chunk: outputs as (windows, channels), and the sample at the centre of each window.
-
-        As few windows as cover a chunk are spread evenly over it. A short chunk is looped.
-        """
-        size = self.spec.geometry.receptive_field
-        results = []
-        for chunk in chunks:
-            samples = _looped(chunk, size)[0]
-            starts = np.linspace(0, len(samples) - size, math.ceil((len(samples) - 1) / size)).astype(int)
-            windows = [run_window(self.session, names, samples[start : start + size]) for start in starts]
-            outputs = {name: np.concatenate(values, dtype=np.float32) for name, values in zip(names, zip(*windows))}
-            results.append((outputs, starts + (size - 1) / 2))
-        return results
-
-    def _run_mels(self, mels: list[np.ndarray], names: list[str]) -> list[tuple[Outputs, np.ndarray]]:
-        """For each chunk: outputs as (steps, rows, channels), and the frame at the centre of each step."""
-        geometry = self.spec.geometry
-        mels = [_looped(mel, geometry.shortest_input) for mel in mels]
-        maps = self._run_batches(self.batched, mels) if self.batched else [self._run_mel(mel, names) for mel in mels]
-        return [
-            ({name: outputs[name].T for name in names}, geometry.centres(outputs[names[0]].shape[2]))
-            for outputs in maps
-        ]
 
     def _run_mel(self, mel: np.ndarray, names: list[str]) -> Outputs:
         feed = {"mel": np.ascontiguousarray(mel)[None]}
@@ -251,19 +225,24 @@ class Network:
             feed["median"] = np.partition(feed["mel"], middle, axis=2)[:, :, middle : middle + 1].copy()
         return {name: output[0] for name, output in zip(names, self.session.run(names, feed))}
 
-    def _run_batches(self, batched: Batched, mels: list[np.ndarray]) -> list[Outputs]:
-        """Chunks of one length go together."""
-        results: dict[int, Outputs] = {}
-        for shape in {mel.shape for mel in mels}:
-            numbers = [number for number, mel in enumerate(mels) if mel.shape == shape]
-            batch = np.stack([mels[number] for number in numbers])
-            for number, outputs in zip(numbers, zip(*batched(batch))):
-                results[number] = dict(zip(self.all_outputs, outputs))
-        return [results[number] for number in range(len(mels))]
+    def _run_windows(self, samples: np.ndarray, names: list[str]) -> Outputs:
+        """As few windows as cover the samples, (1, length), are spread evenly over them."""
+        size = self.spec.geometry.receptive_field
+        length = samples.shape[1]
+        starts = np.linspace(0, length - size, math.ceil((length - 1) / size)).astype(int)
+        windows = [run_window(self.session, names, samples[0, start : start + size]) for start in starts]
+        return {name: np.concatenate(values, dtype=np.float32).T for name, values in zip(names, zip(*windows))}
+
+    def _centres(self, length: int, steps: int) -> np.ndarray:
+        """The frame in the middle of each step, or window, of a chunk that has `length` frames."""
+        if self.spec.kind == "mel":
+            return self.spec.geometry.centres(steps)
+        size = self.spec.geometry.receptive_field
+        return np.linspace(0, length - size, steps).astype(int) + (size - 1) / 2
 
     def _read(self, outputs: Outputs, times: np.ndarray) -> Timeline:
         spec = self.spec
-        logits, *attention = (outputs[name].reshape(-1, outputs[name].shape[-1]) for name in self._outputs)
+        logits, *attention = (outputs[name].T.reshape(-1, len(outputs[name])) for name in self._outputs)
         if spec.reads == "probe":
             head, bias = spec.head_weights
             logits = logits @ head.T + bias
@@ -287,13 +266,16 @@ def _looped(frames: np.ndarray, length: int) -> np.ndarray:
 
 
 def _pick_classes(scores: np.ndarray, spec: NetworkSpec) -> np.ndarray:
-    """An outside model's (windows, its classes) as logits of the competition's. A softmax needs the others' sum too."""
+    """An outside model's (windows, its classes) as logits of the competition's classes.
+
+    A softmax gets a last column for all the other classes together, since they compete with these.
+    """
     columns = spec.columns or []
     relatives = spec.relatives or []
     parts = [scores[:, columns], *(scores[:, genus].max(axis=1) for genus in relatives)]
     if spec.softmax:
         others = np.delete(scores, sum(relatives, columns), axis=1)
-        parts.append(logsumexp(np.pad(others, ((0, 0), (0, 1)), constant_values=-30), axis=1))
+        parts.append(logsumexp(np.pad(others, ((0, 0), (0, 1)), constant_values=-30), axis=1))  # there may be none
     picked = np.column_stack(parts)
     return logit(picked.clip(1e-7, 1 - 1e-7)) if spec.probabilities else picked
 
@@ -308,6 +290,6 @@ def check_export(network: Network, probe: Path) -> float:
         raise KitError(f"{probe} is missing or damaged, so the export cannot be checked: {error}") from error
     logits = network(network.spec.features(samples)).logits
     difference = float(np.abs(logits - expected).max()) if logits.shape == expected.shape else np.inf
-    if not difference <= TOLERANCE * max(1, np.abs(expected).max() / 10):  # after a few steps they may be thousands
+    if not difference <= TOLERANCE * max(1, np.abs(expected).max() / 10):  # a new model's logits may be thousands
         raise KitError(f"{network.path} does not give PyTorch's logits: they differ by up to {difference:.3g}.")
     return difference

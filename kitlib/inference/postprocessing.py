@@ -1,4 +1,8 @@
-"""Post-processing: from timelines to window scores, and from members' scores to one answer. Plain NumPy."""
+"""Post-processing, in plain NumPy.
+
+`pool_windows` turns a run's timeline into logits per window, and `member_scores` averages those of a member's runs.
+`answer` blends the members, and gives `probabilities` or `decisions`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +17,10 @@ from kitlib.inference.timeline import Timeline
 
 ABSENT = -30.0  # the logit of a class that is ruled out
 RULED_OUT = ABSENT + 1e-3  # at or below this, since a blend's mean of ABSENT is rounded
-_RARE = -5.0  # the logit of a class that only the prior knows, at an ordinary place and time
-_QUIET_ODDS = 0.05  # of all classes together, where none calls
-_FEWEST_CLASSES = 5  # of fewer, the median may be a class that calls
-SPECIES_WINDOWS = 6  # the species set comes from windows this many times as long: 30 s
-_SPECIES_HOP = SPECIES_WINDOWS // 2  # they overlap by half
+_RARE = -5.0  # the logit of a class that no member knows, before its prior is added
+_QUIET_ODDS = 0.05  # the odds of all classes together, in a window without a call
+_FEWEST_CLASSES = 5  # for `file_floor`: with fewer, the median logit may belong to a class that calls
+_LONG_HOP = 3  # in windows. The species set comes from long windows of twice this, 30 s, which overlap by half
 
 
 class Step(NamedTuple):
@@ -25,9 +28,9 @@ class Step(NamedTuple):
 
     acts_on: Literal["logits", "probabilities", "blend"]  # in `pool_windows`, in `probabilities`, or in `answer`
     tries: tuple = ()  # values for the search
-    only_for: Literal["", "ranking", "decisions"] = ""  # a submission with such a metric; `predict` does without
-    start: float = 0.0  # if the search starts with it on
-    across_windows: bool = False  # a focal recording is scored as one window, of no site, and cannot judge it
+    only_for: Literal["", "ranking", "decisions"] = ""  # only for a submission with such a metric
+    start: float = 0.0  # the value that the search starts from, if that is not off
+    across_windows: bool = False  # then focal recordings cannot tune it: each is one window, of no site
 
 
 STEPS = {
@@ -54,11 +57,11 @@ class PostProcessing(Checked):
 
     pooling: Literal["own", "max"] = "own"  # within a window
     rivalry: Share = 0.5  # for members trained with softmax: from their logits (0) to their log-softmax (1)
-    softmax: bool = False  # they give their softmax's log-odds instead, so that one call is not several classes
+    softmax: bool = False  # those members give their softmax's log-odds, in place of `rivalry`
     overlap: bool = False  # TTA: average each window with the two that overlap it by half
-    file_floor: Share = 0.0  # of what a file's median logit is too high for absent classes, this is taken off
-    prior: Share = 0.0  # of the site's and the hour's log-odds is added
-    smoothing: Share = 0.0  # of a window's probability comes from its two neighbours
+    file_floor: Share = 0.0  # lower a file's logits by this share of `_excess_floor`
+    prior: Share = 0.0  # add this share of the site's and the hour's log-odds
+    smoothing: Share = 0.0  # the share of a window's probability that comes from its two neighbours
     file_max: Amount = 0.0  # probabilities are scaled by the class's maximum in the file, to this power
     two_level: bool = True  # decisions need the class in the file's species set too
     species_set: Literal["blend", "members"] = "blend"  # from the blend's best long window, or each member's
@@ -70,6 +73,7 @@ class PostProcessing(Checked):
         return not any(getattr(self, name) for name, step in STEPS.items() if step.acts_on == "probabilities")
 
     def without(self, *steps: str) -> "PostProcessing":
+        """A copy with these steps at their defaults."""
         return self.replace(**{step: getattr(PostProcessing, step) for step in steps})
 
     def logits(self, timeline: Timeline) -> np.ndarray:
@@ -80,7 +84,8 @@ class PostProcessing(Checked):
         # "No call" takes part, with a logit of 0.
         normaliser = np.logaddexp.reduce(values, axis=1, keepdims=True, initial=0)
         if self.softmax:
-            return values - normaliser - np.log(-np.expm1((values - normaliser).clip(max=-1e-6)))
+            log_p = values - normaliser
+            return log_p - np.log(-np.expm1(log_p.clip(max=-1e-6)))  # log(p / (1 - p))
         return values - self.rivalry * normaliser
 
 
@@ -106,21 +111,28 @@ class Scores(NamedTuple):
     @property
     def long_counts(self) -> np.ndarray:
         """(files,): long windows in each."""
-        return -(-self.counts // _SPECIES_HOP)
+        return np.ceil(self.counts / _LONG_HOP).astype(int)
 
     @staticmethod
     def join(files: Sequence["Scores"]) -> "Scores":
-        windows, species, counts = map(np.concatenate, zip(*(scores[:3] for scores in files)))
+        """One member's scores for several files, one after another."""
         priors = [scores.prior for scores in files if scores.prior is not None]
         return Scores(
-            windows, species, counts, spread=files[0].spread, prior=np.concatenate(priors) if priors else None
+            windows=np.concatenate([scores.windows for scores in files]),
+            species=np.concatenate([scores.species for scores in files]),
+            counts=np.concatenate([scores.counts for scores in files]),
+            spread=files[0].spread,
+            prior=np.concatenate(priors) if priors else None,
         )
 
     def only(self, keep: np.ndarray) -> "Scores":
         """The files where the mask `keep` holds."""
-        windows, species = self.windows[keep.repeat(self.counts)], self.species[keep.repeat(self.long_counts)]
-        prior = None if self.prior is None else self.prior[keep]
-        return self._replace(windows=windows, species=species, counts=self.counts[keep], prior=prior)
+        return self._replace(
+            windows=self.windows[keep.repeat(self.counts)],
+            species=self.species[keep.repeat(self.long_counts)],
+            counts=self.counts[keep],
+            prior=None if self.prior is None else self.prior[keep],
+        )
 
     def filled(self, logits: np.ndarray) -> np.ndarray:
         """(windows, classes) `logits`, in which a class that no member knows has its prior, or else is absent."""
@@ -131,36 +143,25 @@ class Scores(NamedTuple):
 
 def pool_windows(timeline: Timeline, count: int, window_s: float, rule: PostProcessing) -> Scores:
     """A file's first `count` windows, in the timeline's own classes."""
-
-    def pooled(starts: np.ndarray) -> np.ndarray:
-        return rule.logits(timeline.pool(starts, starts + window_s))
-
     starts = np.arange(count) * window_s
-    windows = pooled(starts)
+    windows = rule.logits(timeline.pool(starts, starts + window_s))
     if rule.overlap and 1 < count < len(timeline.times):  # with one logit a window, it would only move calls
-        between = np.vstack([windows[:1], pooled(starts[1:] - window_s / 2), windows[-1:]])
-        windows = windows / 2 + (between[:-1] + between[1:]) / 4
-    if not rule.two_level:
-        return Scores(windows, windows[::_SPECIES_HOP], np.array([count]))  # no species set is read
-    # Long windows have no rivalry, or the loudest bird of half a minute would push the others out of the set.
-    length = SPECIES_WINDOWS * window_s
-    ends = np.r_[np.arange(length / 2, count * window_s, length / 2), count * window_s]
-    if rule.species_set == "members":
-        species = timeline.pool(ends - length, ends).logits.max(axis=0, keepdims=True).repeat(len(ends), axis=0)
-    else:
-        ends = ends.clip(min=min(length, ends[-1]))  # whole windows only
-        species = timeline.pool(ends - length, ends).logits
-    return Scores(windows, species, np.array([count]))
+        straddling = rule.logits(timeline.pool(starts[1:] - window_s / 2, starts[1:] + window_s / 2))
+        straddling = np.vstack([windows[:1], straddling, windows[-1:]])
+        windows = windows / 2 + (straddling[:-1] + straddling[1:]) / 4
+    if not rule.two_level:  # no species set is read, so any rows of the right number do
+        return Scores(windows, windows[::_LONG_HOP], np.array([count]))
+    return Scores(windows, _long_windows(timeline, count * window_s, _LONG_HOP * window_s, rule), np.array([count]))
 
 
-def in_columns(scores: Scores, own: Sequence[str], classes: Sequence[str]) -> Scores:
-    """Scores for the classes `own`, laid out for `classes`."""
-    if own == classes:
-        return scores
-    position = {name: index for index, name in enumerate(own)}
-    columns = np.array([position.get(name, -1) for name in classes])
-    windows, species = (np.where(columns >= 0, part[:, columns], np.nan) for part in scores[:2])
-    return Scores(windows, species, scores.counts)
+def _long_windows(timeline: Timeline, duration_s: float, hop_s: float, rule: PostProcessing) -> np.ndarray:
+    """Logits for the species set. They have no `rivalry`, or the loudest bird would push the others out of the set."""
+    ends = np.append(np.arange(hop_s, duration_s, hop_s), duration_s)
+    if rule.species_set == "members":  # each row holds this run's best, so that blending averages the bests
+        best = timeline.pool(ends - 2 * hop_s, ends).logits.max(axis=0)
+        return np.tile(best, (len(ends), 1))
+    ends = ends.clip(min=min(2 * hop_s, duration_s))  # whole windows only
+    return timeline.pool(ends - 2 * hop_s, ends).logits
 
 
 def member_scores(
@@ -175,39 +176,48 @@ def member_scores(
 
     If `possible` is given, all other classes are ruled out.
     """
-    scores = average(
-        [in_columns(pool_windows(line, count, window_s, rule), line.classes, classes) for line in timelines]
-    )
-    if possible is None:
+    runs = [_in_columns(pool_windows(line, count, window_s, rule), line.classes, classes) for line in timelines]
+    scores = average(runs, [1.0] * len(runs))
+    return scores if possible is None else _masked(scores, np.isin(classes, possible), ABSENT)
+
+
+def _in_columns(scores: Scores, run_classes: Sequence[str], classes: Sequence[str]) -> Scores:
+    """A run's scores, laid out for `classes`. Those that it lacks are NaN."""
+    if run_classes == classes:
         return scores
-    keep = np.isin(classes, possible)
-    return Scores(np.where(keep, scores.windows, ABSENT), np.where(keep, scores.species, ABSENT), scores.counts)
+    position = {name: index for index, name in enumerate(run_classes)}
+    columns = np.array([position.get(name, -1) for name in classes])
+    return _masked(Scores(scores.windows[:, columns], scores.species[:, columns], scores.counts), columns >= 0, np.nan)
 
 
-def average(members: Sequence[Scores], weights: Sequence[float] | None = None) -> Scores:
+def _masked(scores: Scores, keep: np.ndarray, value: float) -> Scores:
+    """With `value` for the classes outside the mask `keep`."""
+    return Scores(np.where(keep, scores.windows, value), np.where(keep, scores.species, value), scores.counts)
+
+
+def average(members: Sequence[Scores], weights: Sequence[float]) -> Scores:
     """The weighted mean of logits, each class over the members that know it.
 
     Dividing by each member's `spread` gives the order of a sum of standardised logits, and keeps the scale of logits.
     """
-    weights = [1.0] * len(members) if weights is None else weights
     scaled = [weight / member.spread for member, weight in zip(members, weights)]
-    windows, species = (_known_mean(arrays, scaled) for arrays in zip(*(member[:2] for member in members)))
-    return members[0]._replace(windows=windows, species=species, spread=sum(weights) / sum(scaled))
+    return members[0]._replace(
+        windows=_nan_mean([member.windows for member in members], scaled),
+        species=_nan_mean([member.species for member in members], scaled),
+        spread=sum(weights) / sum(scaled),
+    )
 
 
-def _known_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+def _nan_mean(arrays: Sequence[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    """The weighted mean of those arrays that are not NaN at a place. The two shortcuts keep the search fast."""
     if len(arrays) == 1:
         return arrays[0]
-    plain = sum(values * (weight / sum(weights)) for values, weight in zip(arrays, weights))
-    if not np.isnan(np.sum(plain)):
-        return np.asarray(plain)
-    total, weight_sum = np.zeros_like(arrays[0]), np.zeros_like(arrays[0])
-    for values, weight in zip(arrays, weights):
-        known = ~np.isnan(values)
-        total += np.where(known, weight * values, 0)
-        weight_sum += np.float32(weight) * known
-    with np.errstate(invalid="ignore"):
-        return total / weight_sum
+    mean = np.asarray(sum(values * (weight / sum(weights)) for values, weight in zip(arrays, weights)))
+    if not np.isnan(mean.sum()):
+        return mean
+    total = sum(np.where(np.isnan(values), 0, weight * values) for values, weight in zip(arrays, weights))
+    known_weight = sum(np.float32(weight) * ~np.isnan(values) for values, weight in zip(arrays, weights))
+    return total / np.where(known_weight, known_weight, np.nan)
 
 
 def probabilities(scores: Scores, rule: PostProcessing) -> np.ndarray:
@@ -218,15 +228,16 @@ def probabilities(scores: Scores, rule: PostProcessing) -> np.ndarray:
     logits = scores.windows.astype(np.float64)  # float32 would round confident scores into ties
     firsts = scores.counts.cumsum() - scores.counts
     if rule.file_floor:
-        for first, count in zip(firsts, scores.counts):
-            logits[first : first + count] -= rule.file_floor * _excess_floor(logits[first : first + count])
+        for file_logits in np.split(logits, firsts[1:]):
+            file_logits -= rule.file_floor * _excess_floor(file_logits)
     if rule.prior and scores.prior is not None:
         logits += rule.prior * scores.prior.repeat(scores.counts, axis=0)
     values = expit(logits)
     if rule.smoothing:
-        before, after, lasts = np.roll(values, 1, axis=0), np.roll(values, -1, axis=0), firsts + scores.counts - 1
-        before[firsts], after[lasts] = values[firsts], values[lasts]
-        values = (1 - rule.smoothing) * values + rule.smoothing * (before + after) / 2
+        rows = np.arange(len(values))  # a file's first and last window stand in for their missing neighbours
+        before = np.maximum(rows - 1, firsts.repeat(scores.counts))
+        after = np.minimum(rows + 1, (firsts + scores.counts - 1).repeat(scores.counts))
+        values = (1 - rule.smoothing) * values + rule.smoothing * (values[before] + values[after]) / 2
     if rule.file_max:
         values *= (np.maximum.reduceat(values, firsts) ** rule.file_max).repeat(scores.counts, axis=0)
     return values
@@ -242,8 +253,8 @@ def _excess_floor(logits: np.ndarray) -> float:
 
 
 def decisions(scores: Scores, rule: PostProcessing, stage: Stage) -> np.ndarray:
-    """(windows, classes) booleans: Schlüter's two-level rule."""
-    if rule.keeps_order:
+    """(windows, classes) booleans. By Schlüter's two-level rule, a class must be in its file's species set too."""
+    if rule.keeps_order:  # which spares the search the sigmoids
         detected = scores.windows > stage.window_threshold
     else:
         detected = probabilities(scores, rule) > expit(stage.window_threshold)
@@ -261,15 +272,15 @@ def ranks(values: np.ndarray) -> np.ndarray:
 
 def answer(members: Sequence[Scores], rule: PostProcessing, stage: Stage, decide: bool) -> np.ndarray:
     """What is submitted, and what validation scores: (windows, classes) decisions, or scores from 0 to 1."""
-    if rule.combine == "vote" and decide:
+    if decide and rule.combine == "vote":
         votes = [np.where(np.isnan(member.windows), np.nan, decisions(member, rule, stage)) for member in members]
-        return _known_mean(votes, stage.weights) > 0.5 + 1e-6
+        return _nan_mean(votes, stage.weights) > 0.5 + 1e-6
     if decide:
         return decisions(average(members, stage.weights), rule, stage)
     if rule.combine == "rank":
-        values = _known_mean([ranks(probabilities(member, rule)) for member in members], stage.weights)
+        values = _nan_mean([ranks(probabilities(member, rule)) for member in members], stage.weights)
     else:
         values = probabilities(average(members, stage.weights), rule)
-    if members[0].prior is None:
+    if members[0].prior is None:  # NaN is a class that no member knows
         return np.nan_to_num(values)
     return np.where(np.isnan(values), expit(members[0].filled(values)), values)

@@ -10,28 +10,24 @@ from scipy.special import logit
 from kitlib.competition.labels import label_matrix
 from kitlib.competition.reader import Competition
 
-_FILES_OF_DOUBT = 1.0  # each level counts the level above it as this many files
+_SHRINKAGE = 1.0  # in files: the weight of the broader rate that a rate is shrunk towards
 
 
 def call_rates(competition: Competition) -> list[dict[str, Any]]:
     """For each labelled soundscape: its `site`, `hour` and `group`, and each class's share of its windows."""
     windows = competition.windows
-    classes = competition.classes
-    rates = (
-        pd.DataFrame(label_matrix(windows["labels"], classes), columns=classes)
-        .groupby(windows["file"].to_numpy())
-        .mean()
-    )
+    calls = pd.DataFrame(label_matrix(windows["labels"], competition.classes), columns=competition.classes)
+    rates = calls.groupby(windows["file"].to_numpy()).mean()
     places = competition.soundscapes.set_index("file").loc[rates.index]
     return [
         {
-            "site": site,
-            "hour": None if np.isnan(hour) else hour,
-            "group": group,
+            "site": place.site,
+            "hour": None if np.isnan(place.hour) else place.hour,
+            "group": place.group,
             "rates": shares[shares > 0].round(4).to_dict(),
         }
-        for (site, hour, group), (_, shares) in zip(places[["site", "hour", "group"]].to_numpy(), rates.iterrows())
-        if site or not np.isnan(hour)
+        for place, (_, shares) in zip(places.itertuples(), rates.iterrows())
+        if place.site or not np.isnan(place.hour)
     ]
 
 
@@ -49,5 +45,5 @@ class Priors:
         at_hour = (self.files["hour"] == hour).to_numpy()
         rate = overall = (self.rates[usable].sum(axis=0) + 0.1) / (usable.sum() + 1)
         for level in (usable & at_hour, usable & at_site, usable & at_site & at_hour):
-            rate = (self.rates[level].sum(axis=0) + _FILES_OF_DOUBT * rate) / (level.sum() + _FILES_OF_DOUBT)
+            rate = (self.rates[level].sum(axis=0) + _SHRINKAGE * rate) / (level.sum() + _SHRINKAGE)
         return (logit(rate) - logit(overall))[None].astype(np.float32)

@@ -1,4 +1,4 @@
-"""A run as the rest of the kit sees it: a folder with an exported network and its story."""
+"""A run as the rest of the kit sees it: a folder with an exported network, and how it was trained."""
 
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -52,7 +52,7 @@ class Run:
 
     @cached_property
     def embedder(self) -> "Run":
-        """This run, read for what its classifier is fed: timelines without classes, which pool by their mean."""
+        """This run, read for its embeddings. Their timelines have no classes, and pool by their mean."""
         if self.spec.reads == "embedding":
             return self
         if not self.spec.has_embedding:
@@ -60,10 +60,10 @@ class Run:
         folder = self.folder
         spec = self.spec.as_embedder()
         if spec.kind == "mel" and EMBEDDING not in self.network().all_outputs:  # exported before there was one
-            from kitlib.inference.graphs import expose_embedding  # nothing else here needs the onnx package
+            from kitlib.files.onnx_graphs import expose_embedding  # nothing else here needs the onnx package
 
             folder = Path(tempfile.mkdtemp(self.name))
-            expose_embedding(self.onnx_path, folder / "model.onnx")
+            expose_embedding(self.onnx_path, folder / "model.onnx", EMBEDDING)
             spec = replace(spec, sha256=file_digest(folder / "model.onnx"))
         return Run(folder, self.info | {"network": spec.to_json()})
 
@@ -73,7 +73,7 @@ class Run:
     @cached_property
     def seen(self) -> Marks:
         """The origins of all that this run, its ancestors or its teachers learnt from, as examples or as noise."""
-        if self.info["state"] == "imported" and not self.info["declares_focal"]:
+        if self.info["state"] == "imported" and not self.info["declares_focal"]:  # it probably knows xeno-canto
             return read_seen(self.folder) | {ANY_FOCAL}
         return read_seen(self.folder)
 
@@ -84,22 +84,27 @@ class Run:
 
     def __repr__(self) -> str:
         info = self.info
-        if info["state"] == "imported":
-            known, unmatched = (
-                self.spec.known_classes,
-                [name for name in info["classes"] if name not in self.spec.classes],
-            )
-            lists = {"Relatives of its genus stand in for": self.spec.classes[len(known) :], "Unmatched": unmatched}
-            head = f"Run {self.folder}: an outside model for {len(known)} of {len(info['classes'])} classes."
-            return "\n- ".join([head, *(f"{title}: {listing(names, 100)}" for title, names in lists.items() if names)])
         if info["state"] == "training":
             return f"Run {self.folder}: not exported yet. The same call resumes it."
-        steps = f"{info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min"
-        pace = f"{info['examples_per_second']:.1f} examples/s, {info['waiting_share']:.0%} waiting for data"
-        resumable = " It is usable as it is, and the same call resumes it." * (info["state"] == "stopped")
-        skipped = [f"skipped {file}: {cause}" for file, cause in info["unreadable"].items()]
-        more = [f"and {len(skipped) - 20} more, in run.json"] * (len(skipped) > 20)
-        return "\n- ".join([f"Run {self.folder}: {steps} ({pace}).{resumable}", *skipped[:20], *more])
+        if info["state"] == "imported":
+            known = len(self.spec.known_classes)
+            summary = f"an outside model for {known} of {len(info['classes'])} classes."
+            lists = {
+                "Relatives of its genus stand in for": self.spec.classes[known:],
+                "Unmatched": [name for name in info["classes"] if name not in self.spec.classes],
+            }
+            notes = [f"{title}: {listing(names, 100)}" for title, names in lists.items() if names]
+        else:
+            summary = (
+                f"{info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min "
+                f"({info['examples_per_second']:.1f} examples/s, {info['waiting_share']:.0%} waiting for data)."
+            )
+            notes = [f"skipped {file}: {cause}" for file, cause in info["unreadable"].items()]
+            if len(notes) > 20:
+                notes[20:] = [f"and {len(notes) - 20} more, in run.json"]
+        if info["state"] == "stopped":
+            summary += " It is usable as it is, and the same call resumes it."
+        return "\n- ".join([f"Run {self.folder}: {summary}", *notes])
 
 
 def work_of(run_folder: Path) -> Path | None:
@@ -132,6 +137,7 @@ def runs_by_digest(digests: Mapping[str, str], runs: Iterable[Run]) -> list[Run]
             raise KitError(
                 f"The blend's run {name!r} is not among the runs, or has changed since. Run 05_ensemble again."
             )
+        # A model and its probes have one SHA-256, and copies of a run have one digest.
         found.append(max(same, key=lambda run: (run.digest == digest, run.name == name)))
     return found
 
@@ -140,7 +146,7 @@ def runs_in(root: Path) -> list[Run]:
     """All runs at or below `root`, exported or not."""
     if not root.is_dir():
         raise KitError(f"The folder of runs {root} does not exist. Train a run with 03_train, or set run_dirs.")
-    for interrupted in root.glob(".*.previous"):
+    for interrupted in root.glob(".*.previous"):  # a process was killed while it replaced that run
         recover(root / interrupted.name[1:].removesuffix(".previous"))
     patterns = ("run.json", "[!.]*/run.json", "runs/[!.]*/run.json")
     return [Run.open(path.parent) for pattern in patterns for path in sorted(root.glob(pattern))]

@@ -58,18 +58,15 @@ class Timeline:
 
     def pool(self, starts: np.ndarray, ends: np.ndarray) -> "Timeline":
         """One entry per window, from those with start <= stamp < end. An empty window takes the nearest stamp."""
-        first, last, centres = self.times.searchsorted(starts), self.times.searchsorted(ends), (starts + ends) / 2
-        before, after = self.times[(first - 1).clip(min=0)], self.times[first.clip(max=len(self.times) - 1)]
-        nearest, empty = np.where(centres - before <= after - centres, before, after), first >= last
-        first = np.where(empty, self.times.searchsorted(nearest), first)
-        last = np.where(empty, self.times.searchsorted(nearest, "right"), last)
-        bounds = np.column_stack([first, last]).ravel()
+        # reduceat reduces between neighbouring bounds, so every other result is a window's.
+        bounds = np.column_stack(self._entries_of(starts, ends)).ravel()
 
         def reduce(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
-            # reduceat reduces between neighbouring bounds, and needs a row at the index past the end.
-            return operation.reduceat(np.vstack([values, values[:1]]), bounds)[::2]
+            padded = np.vstack([values, values[:1]])  # a bound may lie one past the end
+            return operation.reduceat(padded, bounds)[::2]
 
-        weights, peaks = reduce(np.add, self.weights), reduce(np.maximum, self.peaks)
+        weights = reduce(np.add, self.weights)
+        peaks = reduce(np.maximum, self.peaks)
         if np.isinf(self.sharpness).all():
             logits = peaks
         elif not self.sharpness.any():
@@ -77,12 +74,24 @@ class Timeline:
         else:
             total = reduce(np.logaddexp, self.sharpness * self.logits + np.log(self.weights))
             logits = (total - np.log(weights)) / self.sharpness
-        return dataclasses.replace(self, times=centres, logits=logits, weights=weights, peaks=peaks)
+        return dataclasses.replace(self, times=(starts + ends) / 2, logits=logits, weights=weights, peaks=peaks)
+
+    def _entries_of(self, starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each window's first entry, and the one after its last."""
+        first = self.times.searchsorted(starts)
+        end = self.times.searchsorted(ends)
+        before = self.times.take(first - 1, mode="clip")
+        after = self.times.take(first, mode="clip")
+        nearest = np.where(starts - before <= after - ends, before, after)
+        return (
+            np.where(first < end, first, self.times.searchsorted(nearest)),
+            np.where(first < end, end, self.times.searchsorted(nearest, "right")),
+        )
 
     def between(self, start_s: float, end_s: float) -> "Timeline":
         """The entries with start <= stamp < end."""
-        own = slice(*self.times.searchsorted([start_s, end_s]))
-        return dataclasses.replace(self, **{name: getattr(self, name)[own] for name in _PER_ENTRY})
+        inside = slice(*self.times.searchsorted([start_s, end_s]))
+        return dataclasses.replace(self, **{name: getattr(self, name)[inside] for name in _PER_ENTRY})
 
     def condensed(self, cell_s: float) -> "Timeline":
         """One entry per `cell_s` seconds. Windows made of whole cells pool to what they did before."""

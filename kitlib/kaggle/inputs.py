@@ -96,7 +96,7 @@ class Inputs:
                 raise KitError(f"{path} is not that run's exported model. Give `weights` the run's folder.")
             path = path.parent  # what the run has seen travels with its weights
         if name == "model" and path.is_file():
-            from kitlib.inference.graphs import copy_whole  # nothing else here needs the onnx package
+            from kitlib.files.onnx_graphs import copy_whole  # nothing else here needs the onnx package
 
             with tempfile.TemporaryDirectory() as scratch:
                 copy_whole(path, whole := Path(scratch, "model.onnx"))

@@ -46,7 +46,7 @@ def load_model(run_dir: StrPath, predictor: MakePredictor | None = None, model: 
 
 
 class BatchedModel:
-    """A run's PyTorch weights on a device, in float32, as a `Batched` for its `Network`."""
+    """A run's PyTorch weights on a device, in float32, to be its `Network`'s `batched`."""
 
     _one_at_a_time = threading.Lock()  # so that the device's memory does not grow with the cores
 
@@ -54,7 +54,16 @@ class BatchedModel:
         self.model = cast(Model, load_model(run_dir)).to(device)
         self.device = device
 
-    def __call__(self, mels: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, mels: list[np.ndarray]) -> list[tuple[np.ndarray, ...]]:
+        """The outputs for each spectrogram. Those of one length run as a batch."""
+        results = {
+            shape: zip(*self.run_batch(np.stack([mel for mel in mels if mel.shape == shape])))
+            for shape in {mel.shape for mel in mels}
+        }
+        return [next(results[mel.shape]) for mel in mels]
+
+    def run_batch(self, mels: np.ndarray) -> list[np.ndarray]:
+        """From (batch, bands, frames) to all outputs of the ONNX file, each (batch, channels, rows, steps)."""
         with (
             self._one_at_a_time,
             torch.inference_mode(),

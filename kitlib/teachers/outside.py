@@ -13,7 +13,7 @@ from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.files.audio import trial_noise
 from kitlib.files.storage import StrPath, atomic_folder, file_digest, write_manifest
-from kitlib.inference.network import MAXIMUM, NetworkSpec, run_window
+from kitlib.inference.network import EMBEDDING, MAXIMUM, NetworkSpec, run_window
 from kitlib.inference.run import Run
 from kitlib.inference.run_info import write_seen
 from kitlib.spectrogram import Geometry, Spectrogram
@@ -49,7 +49,7 @@ def import_onnx(
     seen : the recordings that it was trained on. Unless this is empty or names a focal recording, it is taken to have
         seen all of those.
     """
-    from kitlib.inference.graphs import copy_whole, expose_embedding  # nothing else here needs the onnx package
+    from kitlib.files.onnx_graphs import copy_whole, expose_embedding  # nothing else here needs the onnx package
 
     model = Path(model).expanduser()
     folder = Path(folder).expanduser()
@@ -62,7 +62,7 @@ def import_onnx(
         copy_whole(model, copy)
         outputs = _try_on_noise(model, copy, size)
         if len(outputs) == 1:  # as in BirdNET's usual export
-            expose_embedding(copy, copy)
+            expose_embedding(copy, copy, EMBEDDING)
             outputs = _try_on_noise(model, copy, size)
         output, embedding = _find_outputs(model, outputs, output, embedding)
         scores = outputs[output]

@@ -62,6 +62,12 @@ def test_a_window_without_a_stamp_takes_the_nearest():
     assert pooled.logits[:, 0].tolist() == [1, 1, 1, 2, 2, 2]
 
 
+def test_a_chunk_without_stamps_condenses_to_nothing():
+    line = timeline([6, 22], [1, 2])
+    joined = Timeline.join([line.between(0, 5).condensed(2.5), line.condensed(2.5)])
+    assert joined.times.tolist() == [6.25, 21.25] and joined.logits[:, 0].tolist() == [1, 2]
+
+
 def test_windows_are_counted_with_a_little_slack():
     assert [count_windows(seconds, 5) for seconds in (0.04, 59.996, 60, 60.004, 61, 600)] == [1, 12, 12, 12, 13, 120]
 

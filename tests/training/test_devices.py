@@ -212,8 +212,8 @@ def test_pytorch_scores_and_embeds_as_onnx_runtime_does(demo, trained, tmp_path,
     run, paths = shutil.copytree(trained / "runs" / name, tmp_path / name), demo.soundscapes["path"][0]
     monkeypatch.setattr(gpu, "current_gpu", lambda: "")
     expected = [kitlib.predict(run, paths), kitlib.embed(run, paths)]
-    sizes, call = [], load.BatchedModel.__call__
-    monkeypatch.setattr(load.BatchedModel, "__call__", lambda own, mels: sizes.append(len(mels)) or call(own, mels))
+    sizes, call = [], load.BatchedModel.run_batch
+    monkeypatch.setattr(load.BatchedModel, "run_batch", lambda own, mels: sizes.append(len(mels)) or call(own, mels))
     monkeypatch.setattr(gpu, "current_gpu", lambda: device)
     for table, wanted in zip([kitlib.predict(run, paths), kitlib.embed(run, paths)], expected):
         np.testing.assert_allclose(table.iloc[:, 1:], wanted.iloc[:, 1:], atol=2e-3, rtol=2e-3)
@@ -226,7 +226,7 @@ def test_a_gpu_that_fails_or_disagrees_is_not_used(demo, trained, monkeypatch, c
     monkeypatch.setattr(gpu, "current_gpu", lambda: "")
     expected = kitlib.predict(run, path)
     monkeypatch.setattr(gpu, "current_gpu", lambda: "cpu")
-    monkeypatch.setattr(load.BatchedModel, "__call__", fault)
+    monkeypatch.setattr(load.BatchedModel, "run_batch", fault)
     assert kitlib.predict(run, path).equals(expected) and "is scored on the CPU" in capsys.readouterr().err
 
 

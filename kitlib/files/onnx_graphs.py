@@ -1,4 +1,4 @@
-"""Small edits of ONNX graphs. The offline run needs none of them, and so does not import the onnx package."""
+"""Small edits of ONNX files. The offline run needs none of them, and so does not import the onnx package."""
 
 from pathlib import Path
 
@@ -7,22 +7,21 @@ from google.protobuf.message import DecodeError
 from onnx import helper
 
 from kitlib.base.errors import KitError
-from kitlib.inference.network import EMBEDDING
 
 
-def expose_embedding(source: Path, target: Path) -> None:
-    """Copy a model, with what its classifier is fed as a further output: its last convolution, or linear layer."""
+def expose_embedding(source: Path, target: Path, name: str) -> None:
+    """Copy a model, with a further output `name`: the input of its last convolution, or last linear layer."""
     model = onnx.load(source)
     graph = model.graph
     kinds = ["Conv"] if graph.input[0].name == "mel" else ["Gemm", "MatMul"]
     layers = [node for node in graph.node if node.op_type in kinds]
-    if layers and EMBEDDING not in [output.name for output in graph.output]:
+    if layers and name not in [output.name for output in graph.output]:
         features, weights = layers[-1].input[:2]
         # A float16 model may have float32 inputs and outputs, so the layer's weights tell its precision.
         precisions = {tensor.name: tensor.data_type for tensor in graph.initializer}
         precision = precisions.get(weights, graph.output[0].type.tensor_type.elem_type)
-        graph.node.append(helper.make_node("Identity", [features], [EMBEDDING]))
-        graph.output.append(helper.make_tensor_value_info(EMBEDDING, precision, None))
+        graph.node.append(helper.make_node("Identity", [features], [name]))
+        graph.output.append(helper.make_tensor_value_info(name, precision, None))
     onnx.save(model, target)
 
 
