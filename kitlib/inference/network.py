@@ -96,9 +96,8 @@ class NetworkSpec:
     @functools.cached_property
     def digest(self) -> str:
         """Differs whenever the timelines would. A field that is added later leaves it as it is."""
-        fields = self.to_json()
-        del fields["kind"], fields["reads"]  # the other fields imply these
-        return fingerprint({name: value for name, value in fields.items() if value})
+        implied = ("kind", "reads")  # by the other fields
+        return fingerprint({name: value for name, value in self.to_json().items() if value and name not in implied})
 
     def as_embedder(self) -> Self:
         """The same file, read for its embedding, which pools by its mean."""

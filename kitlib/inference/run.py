@@ -1,7 +1,7 @@
 """A run as the rest of the kit sees it: a folder with an exported network, and how it was trained."""
 
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -129,7 +129,7 @@ def find_runs(run_dirs: StrPath | Iterable[StrPath]) -> list[Run]:
     return [runs[name] for name in sorted(runs)]
 
 
-def runs_by_digest(digests: Mapping[str, str], runs: Iterable[Run]) -> list[Run]:
+def runs_by_digest(digests: Mapping[str, str], runs: Sequence[Run]) -> list[Run]:
     """The runs that a blend names, each with its digest."""
     found = []
     for name, digest in digests.items():

@@ -24,7 +24,7 @@ class RunInfo(TypedDict):
     group_by: str  # what its soundscapes were held out by; "" leaves that to the work folder
     data: str  # a digest of its examples
     family: str  # a digest of its experiment, whatever the fold
-    identity: str  # of those two and the fold
+    identity: str  # a digest of those two and the fold
     # For people
     member: str
     parent: str | None
@@ -45,12 +45,14 @@ class RunInfo(TypedDict):
 
 
 def complete(stored: dict[str, Any]) -> RunInfo:
-    """`stored`, with all that it does not say left empty."""
-    blank: dict[str, Any] = dict.fromkeys(RunInfo.__annotations__)
-    blank |= dict.fromkeys(("group_by", "data", "member", "pseudo_labels"), "")
-    blank |= dict.fromkeys(("steps", "train_seconds", "examples_per_second", "waiting_share"), 0)
-    blank |= {"recipe": {}, "custom": {}, "names": {}, "unreadable": {}, "teachers": [], "history": []}
-    return cast(RunInfo, blank | {"state": "training", "split": "folds.csv", "declares_focal": False} | stored)
+    """`stored`, with all that it does not say left empty, or None."""
+    empty = {
+        "recipe": {}, "custom": {}, "names": {}, "unreadable": {}, "teachers": [], "history": [],
+        "group_by": "", "data": "", "member": "", "pseudo_labels": "",
+        "steps": 0, "train_seconds": 0, "examples_per_second": 0, "waiting_share": 0,
+        "state": "training", "split": "folds.csv", "declares_focal": False,
+    }  # fmt: skip
+    return cast(RunInfo, dict.fromkeys(RunInfo.__annotations__) | empty | stored)
 
 
 def read_info(folder: Path) -> RunInfo:
@@ -58,16 +60,17 @@ def read_info(folder: Path) -> RunInfo:
     info = complete({name: value for name, value in stored.items() if name in RunInfo.__annotations__})
     if info["state"] == "imported":
         return info
-    # A setting that is newer than the run is off. `crops` only chose its excerpts.
+    # A setting that is newer than the run is off, and one that the kit has dropped is left out.
     info["recipe"] = {name: info["recipe"].get(name, off) for name, off in Recipe().to_json().items()}
     if "n_folds" not in stored:
         info["n_folds"] = info["recipe"]["n_folds"]
-        if info["n_folds"] in (3, 10):  # the named recipes brought these with them
+        if info["n_folds"] in (3, 10):  # these were the named recipes' own, and not the user's choice
             info["recipe"]["n_folds"] = 0
     if "minutes" not in stored:
         info["split"] = "0.1.0"
     if info["state"] == "finished" and is_sized_by_time(info) and not info["minutes"]:
-        info["minutes"] = info["train_seconds"] / 60 / 0.95 + 0.3  # it was not stored, or a Kaggle session set it
+        # The limit was not stored, or a Kaggle session set it. Estimate it from the time that training took.
+        info["minutes"] = info["train_seconds"] / 60 / 0.95 + 0.3
     for name, part in info["custom"].items():
         if isinstance(part, str):  # a digest of the source alone
             info["custom"][name] = {"source": part, "values": {}, "trial": None}

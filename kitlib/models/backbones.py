@@ -39,27 +39,25 @@ class Predictor(nn.Module):
         return self.classifier(features), features
 
 
-class Layer(nn.Sequential):
+def _layer(inputs: int, outputs: int, kernel: tuple[int, int], pool: tuple[int, int] | None = None) -> nn.Module:
     """The paper's layer: a convolution, group norm, max pooling if `pool` is given, and a leaky rectifier."""
-
-    def __init__(self, inputs: int, outputs: int, kernel: tuple[int, int], pool: tuple[int, int] | None = None) -> None:
-        pooling = [nn.MaxPool2d(pool)] if pool else []
-        super().__init__(nn.Conv2d(inputs, outputs, kernel), nn.GroupNorm(16, outputs), *pooling, nn.LeakyReLU(0.01))
+    pooling = [nn.MaxPool2d(pool)] if pool else []
+    return nn.Sequential(nn.Conv2d(inputs, outputs, kernel), nn.GroupNorm(16, outputs), *pooling, nn.LeakyReLU(0.01))
 
 
 def _with_dense_layers(layers: list[nn.Module], outputs: int, dropout: float) -> Predictor:
-    head = nn.Sequential(nn.Dropout(dropout), Layer(1024, 1024, (1, 1)), nn.Dropout(dropout))
-    return Predictor(nn.Sequential(*layers, Layer(128, 1024, (1, 9))), head, 1024, outputs)
+    head = nn.Sequential(nn.Dropout(dropout), _layer(1024, 1024, (1, 1)), nn.Dropout(dropout))
+    return Predictor(nn.Sequential(*layers, _layer(128, 1024, (1, 9))), head, 1024, outputs)
 
 
 def vanilla(outputs: int, dropout: float) -> Predictor:
     """The Vanilla ConvNet of Schlüter 2021, for 80 bands. Nothing is padded."""
     layers: list[nn.Module] = [
-        Layer(1, 64, (3, 3)),
-        Layer(64, 64, (3, 3), pool=(3, 3)),
-        Layer(64, 128, (3, 3)),
-        Layer(128, 128, (3, 3)),
-        Layer(128, 128, (17, 3), pool=(5, 3)),
+        _layer(1, 64, (3, 3)),
+        _layer(64, 64, (3, 3), pool=(3, 3)),
+        _layer(64, 128, (3, 3)),
+        _layer(128, 128, (3, 3)),
+        _layer(128, 128, (17, 3), pool=(5, 3)),
     ]
     return _with_dense_layers(layers, outputs, dropout)
 
@@ -88,7 +86,7 @@ def resnet(outputs: int, dropout: float) -> Predictor:
         _CroppedUnit(128, 128),
         nn.GroupNorm(16, 128),
         nn.ReLU(),
-        Layer(128, 128, (12, 3), pool=(5, 3)),
+        _layer(128, 128, (12, 3), pool=(5, 3)),
     ]
     return _with_dense_layers(layers, outputs, dropout)
 

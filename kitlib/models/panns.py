@@ -59,11 +59,12 @@ class _Unit(_Block):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)
         nn.init.zeros_(self.bn2.weight)
-        self.pool: nn.Module = nn.Identity()
-        self.downsample: nn.Module = nn.Identity()
-        if inputs != outputs:
-            self.pool = nn.AvgPool2d(2)
-            self.downsample = nn.Sequential(nn.AvgPool2d(2), _convolution(inputs, outputs, 1), nn.BatchNorm2d(outputs))
+        self.pool = nn.Identity() if inputs == outputs else nn.AvgPool2d(2)
+        self.downsample = (
+            nn.Identity()
+            if inputs == outputs
+            else nn.Sequential(nn.AvgPool2d(2), _convolution(inputs, outputs, 1), nn.BatchNorm2d(outputs))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         main = F.dropout(F.relu(self.bn1(self.conv1(self.pool(x)))), 0.1, self.training)

@@ -29,7 +29,7 @@ class Pooling(nn.Module):
         if self.kind != "attention":
             return (local,)
         logits, attention = local.chunk(2, dim=1)
-        return logits, _ATTENTION_BOUND * torch.tanh(attention / _ATTENTION_BOUND)
+        return logits, _ATTENTION_BOUND * torch.tanh(attention / _ATTENTION_BOUND)  # so that exp() stays finite
 
     def forward(self, local: Tensor) -> Tensor:
         """(batch, outputs, rows, steps) to (batch, classes)."""
@@ -44,7 +44,7 @@ class Pooling(nn.Module):
         return ((logits * sharpness[:, None]).logsumexp(2) - math.log(logits.shape[2])) / sharpness
 
     def stored_sharpness(self) -> list[float]:
-        """The sharpness as `NetworkSpec` has it."""
+        """The sharpness as `NetworkSpec` has it: -1 for the maximum, and 0 for a mean, weighted by attention or not."""
         if self.kind == "lme":
             return self.log_sharpness.exp().tolist()
         return [-1.0] if self.kind == "max" else [0.0]
