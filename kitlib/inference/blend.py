@@ -164,7 +164,7 @@ class Blend:
     @classmethod
     def from_json(cls, stored: dict[str, Any], source: StrPath) -> "Blend":
         try:
-            parts = {
+            parts: dict[str, Any] = {
                 "edition": Edition(**stored["edition"]),
                 "members": [Member(**member) for member in stored["members"]],
                 "candidates": [Member(**member) for member in stored.get("candidates", stored["members"])],

@@ -112,8 +112,8 @@ class _Pass:
         for (frames, _), lines in zip(chunks, by_chunk):
             if np.ptp(frames) > _SILENCE:
                 self.finite_on_sound.append(all(np.isfinite(line.logits).any() for line in lines))
-        for pieces, lines in zip(self.pieces, zip(*by_chunk)):
-            trimmed = [self._without_margins(line, number) for number, line in enumerate(lines, first_chunk)]
+        for pieces, of_reader in zip(self.pieces, zip(*by_chunk)):
+            trimmed = [self._without_margins(line, number) for number, line in enumerate(of_reader, first_chunk)]
             pieces.append(self._condensed(_finite(Timeline.join(trimmed))))
         self.seconds += time.perf_counter() - began
 
