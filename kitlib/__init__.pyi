@@ -10,6 +10,7 @@ from .competition.audit import unjudged_classes as unjudged_classes
 from .competition.editions import Edition as Edition
 from .competition.reader import Competition as Competition
 from .competition.reader import read_competition as read_competition
+from .ensemble.chance import against_chance as against_chance
 from .ensemble.compare import compare as compare
 from .ensemble.compare import paper_table as paper_table
 from .ensemble.compare import run_table as run_table
@@ -21,6 +22,7 @@ from .ensemble.review import review as review
 from .ensemble.search import search as search
 from .experiments.check import check as check
 from .experiments.log import log_experiments as log_experiments
+from .experiments.quickstart import Quickstart as Quickstart
 from .experiments.rounds import noisy_student as noisy_student
 from .experiments.sweep import sweep as sweep
 from .experiments.train import train as train

@@ -168,6 +168,10 @@ class Recipe(Checked):
     def spectrogram(self) -> Spectrogram:
         return Spectrogram(self.n_fft, self.hop, self.bands, self.fmin, self.fmax)
 
+    def __str__(self) -> str:
+        name, changes = nearest_recipe(self.to_json())
+        return ", ".join([f"Recipe {name}", *(f"{setting}={value!r}" for setting, value in changes.items())])
+
     def changes(self) -> dict[str, Any]:
         """The settings that are not at their default. They name a recipe, whatever settings are added later."""
         return {name: value for name, value in self.to_json().items() if getattr(self, name) != getattr(Recipe, name)}

@@ -101,11 +101,6 @@ def minutes_left() -> float:
     return max(1.0, SESSION_MINUTES - (time.time() - float(os.environ.get("KITLIB_SESSION_START", time.time()))) / 60)
 
 
-def affordable_runs(minutes: float, recordings: int) -> int:
-    """How many members the quickstart fits into its time: each needs 15 minutes, and a minute per 50 recordings."""
-    return int(minutes / max(15, recordings / 50))
-
-
 def folds_table(work: Path) -> Path:
     """Where the split is kept. On Kaggle it starts as the longest attached one: a split only ever grows."""
     attached = [folder / "folds.csv" for folder in mounts.attached() if (folder / "folds.csv").exists()]

@@ -1,5 +1,7 @@
 """What several test files need."""
 
+import shutil
+import subprocess
 from pathlib import Path
 
 import nbformat
@@ -30,6 +32,31 @@ def with_own_model(path):
     notebook = nbformat.read(path, 4)
     next(cell for cell in notebook.cells if "own_parts = " in cell.source).source += OWN_MODEL
     nbformat.write(notebook, path)
+
+
+def copy_checkout(folder):
+    """The library with its notebooks and build files, without what a user has staged."""
+    for name in ("kitlib", "notebooks", "datasets", "submission"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "work", "*.whl"))
+    for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
+        shutil.copyfile(ROOT / name, folder / name)
+    return folder
+
+
+def commit_all(folder):
+    """Make a git repository of a folder."""
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Add all"]):
+        subprocess.run([*git, *arguments], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def with_test_files(demo, folder):
+    """A copy of the demo as the scoring run sees it."""
+    shutil.copytree(demo.folder, folder)
+    for number, path in enumerate(demo.soundscapes["path"][:2]):
+        shutil.copyfile(path, folder / "test_soundscapes" / f"BC2026_Test_000{number}_S01_20260201_050000.ogg")
+    return folder
 
 
 def run_notebook(name, folder, /, **parameters):

@@ -61,7 +61,7 @@ class StandIn(ThreadingHTTPServer):
                 return {"token": str(len(self.blobs) - 1), "createUrl": f"{self.url}/{len(self.blobs) - 1}"}
             case "CreateDataset" | "CreateDatasetVersion":
                 earlier = self.datasets.get(name, {"version": 0, "private": body.get("isPrivate")})
-                files = _unpacked(self.blobs[int(file["token"])] for file in body.get("body", body)["files"])
+                files = unpacked(self.blobs[int(file["token"])] for file in body.get("body", body)["files"])
                 self.datasets[name] = earlier | {"version": earlier["version"] + 1, "files": files}
                 return {"status": "Ok", "url": self.url}
             case "SaveKernel":
@@ -73,7 +73,7 @@ class StandIn(ThreadingHTTPServer):
         return {"code": 400, "message": f"The stand-in has no {method}"}
 
 
-def _unpacked(blobs):
+def unpacked(blobs):
     files = {}
     for name, content in blobs:
         if name.endswith(".zip"):
@@ -195,8 +195,11 @@ class Session(NamedTuple):
     installed: set[str]
 
 
-def run_session(server, kernel_id, root, python, competition, layout):
-    """Mount what `kernel_id` attaches below `root`, in one of the `LAYOUTS`, and run its notebook there."""
+def run_session(server, kernel_id, root, python, competition, layout, index=None):
+    """Mount what `kernel_id` attaches below `root`, in one of the `LAYOUTS`, and run its notebook there.
+
+    `index` is a folder of wheels that stands for the internet.
+    """
     kernel, inputs = server.kernels[kernel_id], root / "input"
 
     def place(kind, reference):
@@ -219,6 +222,7 @@ def run_session(server, kernel_id, root, python, competition, layout):
     environment = {"KITLIB_KAGGLE_ROOT": root, "TMPDIR": root / "scratch", "HOME": root.parent / "home"}
     environment |= {"PYTHONPATH": Path(__file__).with_name("kaggle_watch"), "WATCH_LOG": root / "watch.log"}
     environment |= {"PATH": os.defpath, "OMP_NUM_THREADS": "1"}
+    environment |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": index} if index else {}
 
     # The superuser ignores permissions, so the inputs are compared too.
     before = {path: path.stat().st_mtime_ns for path in inputs.rglob("*")}

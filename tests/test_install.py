@@ -8,7 +8,7 @@ import zipfile
 
 import pandas as pd
 import pytest
-from helpers import ROOT
+from helpers import commit_all, copy_checkout
 from kaggle_standin import bare_python
 
 from kitlib import cli
@@ -29,11 +29,7 @@ def files_in(folder):
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A copy of the checkout, in which someone has staged a dataset and left a token."""
-    folder = tmp_path_factory.mktemp("source")
-    for name in ("kitlib", "notebooks", "datasets", "submission"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "work", "*.whl"))
-    for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
-        shutil.copyfile(ROOT / name, folder / name)
+    folder = copy_checkout(tmp_path_factory.mktemp("source"))
     for name in ("datasets/kitlib-bundle/network.onnx", "submission/kaggle.json"):
         (folder / name).write_text("not for the wheel")
     return folder
@@ -64,9 +60,7 @@ def test_the_quickstart_runs_from_an_installed_wheel(source, wheel, demo, tmp_pa
 
 def test_a_git_url_installs_what_the_wheel_holds(source, wheel, tmp_path):
     repository = shutil.copytree(source, tmp_path / "repository", ignore=shutil.ignore_patterns("*.egg-info"))
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    for arguments in (["init"], ["add", "."], ["commit", "-m", "Add all"]):
-        run(*git, *arguments, cwd=repository)
+    commit_all(repository)
     run(sys.executable, *PIP_INSTALL, "--target", "site", f"git+{repository.as_uri()}", cwd=tmp_path)
     packed = {name.removeprefix("kitlib/") for name in zipfile.ZipFile(wheel).namelist() if name.startswith("kitlib/")}
     assert files_in(tmp_path / "site" / "kitlib") == packed >= files_in(source / "kitlib")

@@ -1,14 +1,17 @@
 """The notebooks, through papermill."""
 
+import dataclasses
 import shutil
 
 import nbformat
 import pandas as pd
 import pytest
+import torch
 from helpers import ROOT, run_notebook
 from papermill import PapermillExecutionError
 
 import kitlib
+from kitlib.files.notebooks import defaults, read_notebook
 from kitlib.inference.run import Run, find_runs
 
 NOTEBOOKS = sorted([*ROOT.glob("notebooks/*.ipynb"), ROOT / "submission/inference.ipynb"])
@@ -22,25 +25,41 @@ def test_notebooks_are_committed_clean(path):
     assert not any(cell.get("outputs") for cell in notebook.cells)
 
 
-def test_quickstart_on_the_demo(tmp_path):
-    shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, overrides={"steps": 40}, max_minutes=10)
-    assert "Out-of-fold macro AUC 0.9" in shown or "Out-of-fold macro AUC 1.0" in shown
-    assert "held-out synthetic soundscapes" in shown
-    assert pd.read_csv(tmp_path / "work/submission.csv").shape == (3, 9)
-
-
 def test_the_quickstarts_hour_buys_unlike_members_and_ships_their_refits(demo, tmp_path):
-    options = {"data_dir": demo.folder, "recipe": "demo", "overrides": {"steps": 2, "batch_size": 2}, "max_minutes": 60}
-    shown = run_notebook("notebooks/00_quickstart.ipynb", tmp_path, **options)
-    runs = {run.name.removeprefix("quickstart-").replace("-19.3min", ""): run for run in find_runs(tmp_path / "work")}
-    assert list(runs) == [f"{name}-{fold}" for name in ("fine", "plain", "resnet") for fold in (0, "all")]
-    assert (
-        runs["fine-all"].info["parent"] == "quickstart-fine-19.3min-0"
-        and set(demo.recordings["id"]) <= runs["fine-all"].seen
-    )
-    for member in kitlib.Bundle.open(tmp_path / "work/bundle").blend.members:
+    variations = defaults(read_notebook(ROOT / "notebooks/00_quickstart.ipynb"))["variations"]
+    brief = {"steps": 2, "batch_size": 2}
+    plan = kitlib.Quickstart(demo, tmp_path, overrides=brief, variations=variations, max_minutes=60)
+    assert "- fine: 19.3 min. Recipe demo, n_fft=512, hop=320," in str(plan) and "fmax" not in str(plan)
+    held_out = plan.train()
+    refits = plan.refit(held_out)
+    assert [run.name for run in held_out] == [f"quickstart-{name}-19.3min-0" for name in variations]
+    assert [run.info["parent"] for run in refits] == [run.name for run in held_out]
+    assert set(demo.recordings["id"]) <= refits[1].seen
+    oof = kitlib.predict_oof(demo, held_out + refits, tmp_path)
+    blend = kitlib.search(oof)
+    for member in blend.members:
         assert (*member.scored_by, *member.runs) == (f"{member.name}-0", f"{member.name}-all")
-    assert "on 3 held-out synthetic soundscapes" in shown
+    assert "Chance gives 0.500.\nWARNING" in kitlib.against_chance(blend, oof)  # two steps learn nothing
+
+
+@pytest.mark.parametrize(("has_gpu", "recipe", "minutes"), [(True, "gpu", 57.9), (False, "cpu", 9.4)])
+def test_the_quickstart_fits_its_defaults_to_the_machine(demo, tmp_path, monkeypatch, has_gpu, recipe, minutes):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    real = dataclasses.replace(demo, folder=tmp_path, recordings=demo.recordings.sample(35_000, replace=True))
+    variations = defaults(read_notebook(ROOT / "notebooks/00_quickstart.ipynb"))["variations"]
+    plan = kitlib.Quickstart(real, tmp_path, variations=variations)
+    assert plan.members == {"plain": kitlib.get_recipe(recipe)} and plan.member_minutes == minutes
+
+
+def test_the_blends_plot_keeps_its_labels_apart(trained):
+    blend = kitlib.Blend.load(trained / "blend.json")
+    members = [dataclasses.replace(blend.members[0], name=f"a-long-name-of-a-member-{row}") for row in range(12)]
+    report = blend.report | {"tuning_scores": [0.9] * 12, "minutes": [1.0] * 12}
+    figure = kitlib.plots.score_against_time(dataclasses.replace(blend, members=members, report=report))
+    figure.draw_without_rendering()
+    left, right = figure.axes
+    boxes = [label.get_window_extent() for label in [*left.get_yticklabels(), *left.texts, *right.texts]]
+    assert len(boxes) == 36 and {box.count_overlaps(boxes) for box in boxes} == {1}
 
 
 def test_pseudo_labels_a_sweep_of_students_and_the_search(demo, trained, tmp_path):

@@ -14,6 +14,7 @@ from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.competition.editions import EDITIONS, Edition
 from kitlib.competition.reader import read_competition
+from kitlib.experiments.quickstart import affordable_variations, default_choices
 from kitlib.experiments.rounds import plan_rounds
 from kitlib.experiments.sweep import check_variation, recipe_of
 from kitlib.files.notebooks import defaults, note_project, parameter_cells, read_notebook, tagged
@@ -70,9 +71,10 @@ def stage(
     for name in ("variations", "rounds"):
         if "notebook" in values and values.get(name, "") is None:
             raise KitError(f"{path} computes its {name}, so what they need is not known. Write them out, or use -p.")
-    if declared.get("variations_as_time_allows"):
-        values["variations"] = _affordable_variations(values, edition)
     trains = {"recipe", "max_minutes"} <= set(values)
+    gpu = declared.get("gpu", trains) if gpu is None else gpu
+    if declared.get("variations_as_time_allows"):
+        values |= _quickstart_choices(values, edition, gpu)
     recipes = _prepare_training(values, path, inputs, work) if trains else []
     changed = {name: value for name, value in _send(values, inputs, work).items() if value != known[name]}
 
@@ -194,12 +196,14 @@ def _send_training_notebook(values: dict[str, Any], path: Path, inputs: Inputs, 
     return known
 
 
-def _affordable_variations(values: dict[str, Any], edition: dict[str, Any]) -> dict[str, Any]:
-    """Those of the quickstart's members that it can have time for. The others' weights need not travel."""
+def _quickstart_choices(values: dict[str, Any], edition: dict[str, Any], gpu: bool) -> dict[str, Any]:
+    """The recipe that it will take there, and the members that it can have time for. Only their weights travel."""
     sizes = {EDITIONS[year].slug: size for year, size in _RECORDINGS.items()}
     data = Path(values["data_dir"]).expanduser()
     recordings = (
         len(read_competition(data, **edition).recordings) if data.is_dir() else sizes.get(values["data_dir"], 0)
     )
-    affordable = workspace.affordable_runs(min(values["max_minutes"] or 10, workspace.SESSION_MINUTES), recordings)
-    return dict(list(values["variations"].items())[: max(1, affordable)])
+    recipe, minutes = default_choices(synthetic=False, has_gpu=gpu)
+    minutes = min(values["max_minutes"] or minutes, workspace.SESSION_MINUTES)
+    variations = affordable_variations(values["variations"], minutes, recordings)
+    return {"recipe": values["recipe"] or recipe, "variations": variations}

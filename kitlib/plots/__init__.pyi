@@ -7,6 +7,7 @@ from .data import soundscape_labels as soundscape_labels
 from .data import sources as sources
 from .mistakes import class_scores as class_scores
 from .mistakes import show_cases as show_cases
+from .prediction import show_prediction as show_prediction
 from .presence import presence_iterate as presence_iterate
 from .presence import show_strong_labels as show_strong_labels
 from .results import label_mass as label_mass

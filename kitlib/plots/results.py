@@ -34,23 +34,21 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
 
 
 def score_against_time(blend: Blend) -> Figure:
-    """The score of each prefix of a blend, against the minutes that it needs for the hidden test set."""
+    """A row per member: the blend's score once it is added, and the minutes that the hidden test set then needs."""
     report = blend.report
-    figure, axes = canvas(size=(8, 3.5))
+    names = [text(f"+ {member.name}" if number else member.name) for number, member in enumerate(blend.members)]
+    figure, (left, right) = canvas(1, 2, (10, 1.1 + 0.35 * len(names)), sharey=True)
     scores = report["tuning_scores"]
-    minutes = report["minutes"]
-    axes.plot(minutes[: len(scores)], scores, "o-", drawstyle="steps-post")
-    for number, (member, *point) in enumerate(zip(blend.members, minutes, scores)):
-        axes.annotate(
-            text(f"+ {member.name}" if number else member.name), point, (4, 6), textcoords="offset points", fontsize=8
-        )
-    axes.margins(0.2)
-    axes.set(
-        xlabel=f"projected CPU minutes (limit: {blend.edition.time_limit_minutes:g})",
-        ylabel=report["metric"],
-        xlim=(0, 1.4 * minutes[-1]),
-    )
-    axes.set_title("Each prefix of the blend, on the files that it was tuned on" if scores else "No held-out files")
+    left.plot(scores, range(len(scores)), "o-")
+    for row, score in enumerate(scores):
+        left.annotate(f"{score:.3f}", (score, row), (7, 0), textcoords="offset points", verticalalignment="center")
+    left.margins(x=0.25)
+    left.set_yticks(range(len(names)), names)
+    left.set(ylim=(len(names) - 0.5, -0.5), xlabel=f"{report['metric']}, on the files that the search saw")
+    left.set_title("Score as members are added" if scores else "No held-out files")
+    right.bar_label(right.barh(range(len(names)), report["minutes"], 0.6), fmt="%.1f", padding=3)
+    right.axvline(blend.edition.time_limit_minutes, color="C3", linestyle="--")
+    right.set(title="Time for the hidden test set", xlabel="projected CPU minutes (dashed: the limit)")
     return figure
 
 

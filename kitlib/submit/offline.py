@@ -68,6 +68,7 @@ def write_submission(
     deadline = started + limit_s - max(RESERVE * limit_s, RESERVE_AT_LEAST_S)
     if not files:
         _dry_run(bundle, folder, deadline, postprocess)
+        print(f"{output} has the sample's rows, with placeholders. Kaggle's run on the hidden files gives real values.")
         return _save(form.table({}), output)
 
     began = time.monotonic()

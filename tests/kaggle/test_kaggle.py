@@ -18,7 +18,7 @@ import pytest
 from helpers import ROOT, run_notebook
 from kaggle_standin import GPU_WHEEL, LAYOUTS, USER, kaggle, use_wheels, write_outside_model, write_wheel  # noqa: F401
 
-from kitlib import Blend, KitError, Run, cli, workspace
+from kitlib import Blend, KitError, Run, cli, get_recipe, workspace
 from kitlib.files import hub, mounts
 from kitlib.files.notebooks import defaults, parameter_cells, read_notebook, tagged
 from kitlib.kaggle import contents, datasets, kitlib_setup, publishing
@@ -429,13 +429,13 @@ def test_the_labels_that_a_run_needs_travel(project):
 
 
 def test_the_quickstart_takes_only_the_weights_that_its_time_can_use(project, demo, backbones):
-    b0, resnet = "tf_efficientnet_b0.ns_jft_in1k", "resnet18.a1_in1k"
-    for given, members, wanted in [
-        ({}, 1, {b0}),
-        ({"max_minutes": 600}, 1, {b0}),  # 2026 has 35,000 recordings
-        ({"max_minutes": 60, "data_dir": str(demo.folder)}, 3, {b0, resnet}),
+    on_gpu, on_cpu, resnet = get_recipe("gpu").predictor, get_recipe("cpu").predictor, "resnet18.a1_in1k"
+    for given, gpu, members, wanted in [
+        ({}, None, 1, {on_gpu}),
+        ({"max_minutes": 600}, False, 1, {on_cpu}),  # 2026 has 35,000 recordings
+        ({"data_dir": str(demo.folder)}, None, 3, {on_gpu, resnet}),
     ]:
-        kernel = stage("notebooks/00_quickstart.ipynb", given, USER)
+        kernel = stage("notebooks/00_quickstart.ipynb", given, USER, gpu=gpu)
         assert backbones(kernel) == wanted
         assert len(staged(kernel)[1]["variations"]) == members
     undeclared = read_notebook("notebooks/00_quickstart.ipynb")

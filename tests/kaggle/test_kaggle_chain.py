@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 import soundfile
 import timm
-from helpers import run_notebook, with_own_model
+from helpers import run_notebook, with_own_model, with_test_files
 from kaggle_standin import (
     KAGGLE_PYTHON,
     MOST_FILES,
@@ -58,11 +58,7 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hidden(demo, tmp_path):
-    """The competition as the scoring run sees it."""
-    folder = shutil.copytree(demo.folder, tmp_path / "hidden")
-    for number, path in enumerate(demo.soundscapes["path"][:2]):
-        shutil.copyfile(path, folder / "test_soundscapes" / f"BC2026_Test_000{number}_S01_20260201_050000.ogg")
-    return folder
+    return with_test_files(demo, tmp_path / "hidden")
 
 
 @pytest.fixture
