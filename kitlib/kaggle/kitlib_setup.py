@@ -1,7 +1,7 @@
 """Run by each notebook's set-up cell where kitlib is not installed, as on Kaggle: makes it importable.
 
-It lies in a packed library (`kitlib-library`), or in a copy of the repository. It changes nothing of the image: the
-packages that the image lacks go into scratch space, from attached wheels or else from the internet.
+It lies in a packed library (`kitlib-library`), or in a copy of the repository. It changes nothing of the image.
+The library goes into scratch space, with the packages that the image lacks: from attached wheels, or else the internet.
 """
 
 import importlib.metadata
@@ -53,12 +53,12 @@ def install(names: list[str], target: str, wheels: Path | None) -> None:
 def set_up(here: Path) -> None:
     started = time.time()
     scratch = tempfile.mkdtemp(prefix="kitlib-")
-    paths = [scratch]
     if (here / "kitlib.whl").exists():
         with zipfile.ZipFile(here / "kitlib.whl") as archive:
             archive.extractall(scratch)
     else:
-        paths.append(str(here.parents[1]))
+        for name in ("kitlib", "notebooks", "submission"):
+            shutil.copytree(here.parents[1] / name, Path(scratch, name))
     needed = [*UNPINNED, *PINNED]
     present = {name for name in needed if any(importlib.metadata.distributions(name=name))} - ALWAYS_OURS
     wheels = next(iter(attached("kitlib-wheels")), None)
@@ -67,9 +67,9 @@ def set_up(here: Path) -> None:
         install([GPU_RUNTIME], scratch, gpu_wheels)
         present.add("onnxruntime")
     install([name for name in needed if name not in present], scratch, wheels)
-    sys.path[:0] = paths
+    sys.path.insert(0, scratch)
     # Through the environment, child kernels and worker processes get the same.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [scratch, os.environ.get("PYTHONPATH")]))
     for hub in (hub for dataset in attached("kitlib-pretrained-*") for hub in dataset.rglob("hub")):
         os.environ.update(HF_HUB_CACHE=str(hub), HF_HUB_OFFLINE="1", TORCH_HOME=str(hub.parent))
     os.environ["KITLIB_SESSION_START"] = str(started)

@@ -85,7 +85,6 @@ def stage(
         raise KitError(f"{user}/{slug} would replace the output that it continues from. Give it another slug.")
     if not internet:
         inputs.add_pretrained(recipes)
-    gpu = declared.get("gpu", trains) if gpu is None else gpu
     uploads = datasets.runtime(project, user)
     if gpu and (values.get("outside") or inputs.teachers or inputs.kernels or inputs.datasets or inputs.models):
         uploads.append(datasets.gpu_wheels(project, user))  # any of those may bring an outside model

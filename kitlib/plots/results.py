@@ -24,9 +24,10 @@ def learning_curves(runs: Sequence[Run]) -> Figure:
             aucs.plot(history["validation_auc"], **style)
             rates.plot(history["learning_rate"], label=text(run.name), **style)
     losses.set(title="Loss: training (dotted) and held out", xlabel="step")
-    aucs.set(title="Macro AUC, held-out focal recordings", xlabel="step")
+    aucs.set(title="Macro AUC, held-out focal recordings", xlabel="step (dashed: chance)")
     rates.set(title="Learning rate", xlabel="step")
-    if aucs.lines:
+    aucs.axhline(0.5, color="0.6", linestyle="--")
+    if rates.lines:
         figure.legend(loc="outside lower center", ncols=4, fontsize=8)
     else:
         figure.suptitle("Stopped before the first validation")

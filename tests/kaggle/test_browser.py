@@ -26,6 +26,7 @@ def site(demo, tmp_path_factory):
         repository=copy_checkout(folder / "kitlib-main"),
         index=repack_installed(folder / "index"),
         python=kaggle_like_python(folder / "image"),
+        visible=demo.folder,
         hidden=with_test_files(demo, folder / "hidden"),
     )
 
@@ -41,7 +42,8 @@ def save_version(site, path, root, layout, datasets=(), outputs=(), internet=Fal
         "kernelDataSources": outputs,
     }
     index = site.index if internet else None
-    return run_session(site, f"me/{root.name}", root, site.python, site.hidden, layout, index)
+    competition = site.visible if internet else site.hidden  # only the offline notebook is submitted
+    return run_session(site, f"me/{root.name}", root, site.python, competition, layout, index)
 
 
 def assert_equals_the_checkouts(site, scored, output, postprocess=None):
