@@ -31,6 +31,7 @@ def out_of_fold(data_dir: StrPath = "", work_dir: StrPath = "", member: str = ""
     runs = find_runs(workspace.run_folders([], work))
     if member:
         oof = predict_oof(competition, runs, work, members=[member])
+        oof = dataclasses.replace(oof, site_species=blend.site_species)
         blend = Blend.of(competition, oof.members, blend.rule, blend.stages[0])
     else:
         oof, blend = oof_of_blend(competition, runs, work, blend)

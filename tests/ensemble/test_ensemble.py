@@ -226,6 +226,11 @@ def test_species_far_from_a_site_are_ruled_out_there(demo, trained, tmp_path):
     pack(blend, runs, tmp_path / "bundle")
     peaks = kitlib.predict(tmp_path / "bundle", demo.soundscapes["path"][:2]).groupby("file")[demo.classes].max()
     assert (peaks.iloc[0] > 1e-6).all() and list(peaks.columns[peaks.iloc[1] > 1e-9]) == ["lowowl"]
+    work = shutil.copytree(trained, tmp_path / "work")
+    blend.save(work / "blend.json")
+    for member in ("", "first"):
+        peaks = kitlib.out_of_fold(demo.folder, work, member).predictions[demo.classes].max()
+        assert list(peaks.index[peaks > 1e-9]) == ["lowowl"]
 
 
 def test_power_and_cap():
