@@ -20,7 +20,7 @@ def simulated(members, files=40, n_classes=6, year=2026, seed=0):
     for name, seconds, signal in members:
         logits = (signal * (truth - 0.5) + rng.normal(size=truth.shape)).astype("f4").repeat(2, axis=1)
         lines = [[Timeline(times, file, ones, file, np.ones(1, "f4"), classes=classes)] for file in logits]
-        timelines[Member(name, {name: name}, seconds)] = lines
+        timelines[Member(name, {name: name}, seconds, classes=list(classes))] = lines
     paths, sites = [f"f{number}" for number in range(files)], [f"S{number % 4}" for number in range(files)]
     starts, labels = (
         np.tile(np.arange(0.0, 60, 5), files),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import blaming
 
 Counts = np.ndarray | int
 OwnMetric = Callable[[np.ndarray, np.ndarray], float]  # of truth and scores; higher is better
@@ -111,12 +111,10 @@ def get_metric(metric: str | OwnMetric, decisions: bool = False) -> Metric:
     label = getattr(metric, "__name__", "metric")
 
     def function(truth: np.ndarray, values: np.ndarray, foreign: Counts) -> float:
-        try:
+        rule = (
+            f"must give one number for two arrays of shape {truth.shape}, in which some classes may have no positives"
+        )
+        with blaming(f"{label}(truth, scores) {rule}"):
             return float(metric(truth.copy(), values.copy()))
-        except Exception as error:  # the user's code may raise anything
-            raise KitError(
-                f"{label}(truth, scores) must give one number for two arrays of shape {truth.shape}, in which some "
-                f"classes may have no positives. It failed with {error!r}."
-            ) from error
 
     return Metric(label, function, decisions)

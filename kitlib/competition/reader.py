@@ -154,8 +154,9 @@ def read_competition(folder: StrPath, **settings: Any) -> Competition:
         notes += coverage.lacking(folder, edition, tables, taxonomy, labelled=len(windows) > 0)
     if sample is not None:
         notes += coverage.row_id_notes(folder, edition, sample, scored)
-    cleaned = recordings, taxonomy, soundscapes, windows
-    return Competition(folder, edition, classes, scored, *cleaned, backgrounds, foreign, notes)
+    return Competition(
+        folder, edition, classes, scored, recordings, taxonomy, soundscapes, windows, backgrounds, foreign, notes
+    )
 
 
 def _read_tables(folder: Path, edition: Edition, sample: pd.DataFrame | None) -> dict[str, pd.DataFrame]:

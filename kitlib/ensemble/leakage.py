@@ -16,11 +16,6 @@ def scorable(files: pd.DataFrame, run: Run, origins: Origins) -> np.ndarray:
     return files["labelled"].to_numpy() & unseen(files, origins.inherit(run.seen))
 
 
-def groupings_of(runs: Sequence[Run], usual: str) -> dict[Run, str]:
-    """What each trained run was split by. One that does not say has the work folder's `usual` grouping."""
-    return {run: run.info["group_by"] or usual for run in runs if run.info["state"] != "imported"}
-
-
 def may_know_focal(runs: Sequence[Run]) -> bool:
     """Whether one is an outside model, or has learnt from one, which will have trained on xeno-canto too."""
     return any(ANY_FOCAL in run.seen for run in runs)

@@ -19,7 +19,7 @@ from kitlib.competition.metrics import Metric, OwnMetric, get_metric
 from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.competition.split import grouped, stored_grouping
-from kitlib.ensemble.leakage import groupings_of, may_know_focal, scorable
+from kitlib.ensemble.leakage import may_know_focal, scorable
 from kitlib.ensemble.members import Groups, far_enough, join_folds, make_members, named_groups, shipped
 from kitlib.ensemble.mixtures import in_backgrounds
 from kitlib.files.audio import duration
@@ -131,9 +131,6 @@ class OutOfFold:
         priors = Priors(self.call_rates, self.competition.classes)
         return np.concatenate([priors.shift(*place) for place in self.files[["site", "hour", "group"]].to_numpy()])
 
-    def classes_of(self, member: Member) -> set[str]:
-        return {name for lines in self.timelines[member] for line in lines for name in line.classes if name}
-
     def table(self, values: np.ndarray) -> pd.DataFrame:
         """(all windows, classes) values, after the columns `row_id`, `file`, `site` and `hour`."""
         competition = self.competition
@@ -146,10 +143,11 @@ class OutOfFold:
         if key not in self._pooled and self.parent:
             self._pooled[key] = self.parent[0].scores(member, rule).only(self.parent[1])
         elif key not in self._pooled:
-            layout = (self.window_s, rule, self.competition.classes)
-            files = zip(self.timelines[member], self.files["count"], self.files["site"])
-            joined = Scores.join([member_scores(t, n, *layout, self.site_species.get(s)) for t, n, s in files])
-            self._pooled[key] = joined._replace(spread=member.spread, prior=self._prior)
+            by_file = [
+                member_scores(lines, count, self.window_s, rule, self.competition.classes, self.site_species.get(site))
+                for lines, count, site in zip(self.timelines[member], self.files["count"], self.files["site"])
+            ]
+            self._pooled[key] = Scores.join(by_file)._replace(spread=member.spread, prior=self._prior)
         return self._pooled[key]
 
     def answer(self, blend: Blend) -> np.ndarray:
@@ -169,8 +167,9 @@ class OutOfFold:
 
     def only(self, keep: np.ndarray) -> "OutOfFold":
         """The files where the mask `keep` holds."""
-        parts = {"files": self.files[keep], "windows": self.windows[keep[self.file_of]]}
-        return dataclasses.replace(self, **parts, parent=(self, keep), _pooled={})
+        return dataclasses.replace(
+            self, files=self.files[keep], windows=self.windows[keep[self.file_of]], parent=(self, keep), _pooled={}
+        )
 
     def for_classes(self, classes: Sequence[str]) -> "OutOfFold":
         """Only `classes` are scored, as for a specialist."""
@@ -283,7 +282,13 @@ def _in_one_grouping(
 ) -> tuple[Competition, set[Run]]:
     """The competition in the grouping that judges, and the runs of any other."""
     usual = stored_grouping(competition, workspace.folds_table(Path(work_dir).expanduser()))
-    groupings = groupings_of([run for folds in groups.values() for run in folds], usual)
+    # A run that does not say has the work folder's grouping, and an outside model belongs to every one.
+    groupings = {
+        run: run.info["group_by"] or usual
+        for folds in groups.values()
+        for run in folds
+        if run.info["state"] != "imported"
+    }
     present = list(groupings.values())
     competition = grouped(competition, group_by or (usual if usual in present or not present else present[0]))
     others = {run for run, grouping in groupings.items() if grouping != competition.group_by}

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import itertools
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ def search(
     if by_hand and set(by_hand) != {member.name for member in everyone}:
         raise KitError(f"`weights` must name exactly the members: {listing(member.name for member in everyone)}.")
     least = (
-        _costs(everyone)[-1] if by_hand else min(member.seconds for member in oof.members or everyone)
+        _cost(everyone) if by_hand else min(member.seconds for member in oof.members or everyone)
     ) * minutes_per_second
     if least > PLANNED_SHARE * limit:
         kept = "These members need" if by_hand else "No member fits. The cheapest is kept, and needs"
@@ -127,24 +127,30 @@ def search(
     report: dict[str, Any] = {"score": None, "metric": oof.measure().label, "notes": notes}
     report["tuning_scores"] = list(itertools.takewhile(lambda score: score is not None, scores))
     report["group_by"] = "" if oof.is_focal else oof.group_by
-    report["minutes"] = [seconds * minutes_per_second for seconds in _costs(members)]
+    report["minutes"] = [_cost(members[: count + 1]) * minutes_per_second for count in range(len(members))]
     if tuned.members:
         blend = dataclasses.replace(blend, calibration=calibrate(oof, tuned))
         report |= _oof_score(oof, blend, make_blend, untuned, by_hand, source, notes)
         if callable(oof.metric) and report["score"] is None and oof.truth.any():
             raise KitError(f"{report['metric']} gives NaN on {oof}. It must skip the classes that have no positives.")
-    stored: dict = {"site_species": oof.site_species, "call_rates": oof.call_rates, "postprocess": source}
-    return dataclasses.replace(blend, edition=edition, report=report, **stored)
+    return dataclasses.replace(
+        blend,
+        edition=edition,
+        report=report,
+        site_species=oof.site_species,
+        call_rates=oof.call_rates,
+        postprocess=source,
+    )
 
 
-def _costs(members: Sequence[Member]) -> list[float]:
-    """One core's seconds per minute of audio, for the first 1, 2, ... members."""
-    passes = (member.passes or {member.name: member.seconds} for member in members)
-    return [sum(so_far.values()) for so_far in itertools.accumulate(passes, operator.or_)]
+def _cost(members: Iterable[Member]) -> float:
+    """One core's seconds per minute of audio. An ONNX file that several of them read counts once."""
+    passes = ChainMap(*(member.passes or {member.name: member.seconds} for member in members))
+    return sum(passes.values())
 
 
 def _add_if_it_fits(chosen: Weights, member: Member, weight: float, budget_s: float) -> None:
-    if _costs([*chosen, member])[-1] <= budget_s:
+    if _cost([*chosen, member]) <= budget_s:
         chosen[member] = weight
 
 
@@ -173,8 +179,7 @@ def _with_unscored(scored: Weights, unscored: Sequence[Member], share: float, bu
 
 
 def _known_classes(oof: OutOfFold, member: Member) -> set[str]:
-    known = oof.classes_of(member) if member in oof.timelines else set(member.classes)
-    return known & set(oof.competition.scored_classes)
+    return set(member.classes) & set(oof.competition.scored_classes)
 
 
 def _most_classes_first(oof: OutOfFold, chosen: Weights) -> list[Member]:
@@ -232,7 +237,7 @@ def _cover_classes(oof: OutOfFold, chosen: Weights, rule: PostProcessing, budget
     """Add whoever knows a class that these do not, even if no file has it. It hardly counts for the others."""
     useful = _above_chance(oof, oof.members, rule)
     for member in sorted(oof.members, key=lambda member: (member not in useful, member.seconds)):
-        if _known_classes(oof, member).difference(*map(oof.classes_of, chosen)):
+        if _known_classes(oof, member).difference(*(other.classes for other in chosen)):
             _add_if_it_fits(chosen, member, _COVERING_WEIGHT, budget_s)
     return chosen
 
@@ -265,8 +270,7 @@ def _forward(oof: OutOfFold, pool: Sequence[Member], rule: PostProcessing, budge
     """Start with the best single member, and add one at a time. With `keep_all`, only order them."""
     singles = {member: fit(oof, [member], rule) for member in pool}
     first = max(singles, key=lambda member: (singles[member][1], -member.seconds))
-    members = [first]
-    weights = [1.0]
+    chosen = {first: 1.0}
     blend, best = singles[first]
     stage = blend.stages[0]
     blended = oof.scores(first, rule)
@@ -274,36 +278,34 @@ def _forward(oof: OutOfFold, pool: Sequence[Member], rule: PostProcessing, budge
     worth = {member: math.inf for member in singles if member is not first}
 
     def extra_seconds(member: Member) -> float:
-        return max(1e-3, _costs([*members, member])[-1] - _costs(members)[-1])
+        return max(1e-3, _cost([*chosen, member]) - _cost(chosen))
 
-    def score_with(member: Member, weight: float) -> float:
-        trial = stage._replace(weights=[sum(weights), weight])
-        return retune(oof, [blended, oof.scores(member, rule)], rule, trial)[1]
+    def gain_with(member: Member, weight: float) -> float:
+        trial = stage._replace(weights=[sum(chosen.values()), weight])
+        return retune(oof, [blended, oof.scores(member, rule)], rule, trial)[1] - best
 
-    while worth := {member: value for member, value in worth.items() if _costs([*members, member])[-1] <= budget_s}:
+    while worth := {member: value for member, value in worth.items() if _cost([*chosen, member]) <= budget_s}:
         # Gains shrink as the blend grows, so after the first round only the most promising are tried again.
-        tried = sorted(worth, key=worth.__getitem__, reverse=True)[: _SHORTLIST if len(members) > 1 else None]
-        gains = {member: score_with(member, 1.0) - best for member in tried}
+        tried = sorted(worth, key=worth.__getitem__, reverse=True)[: _SHORTLIST if len(chosen) > 1 else None]
+        gains = {member: gain_with(member, 1.0) for member in tried}
         worth |= {member: gain / extra_seconds(member) if gain > 0 else gain for member, gain in gains.items()}
-        chosen = max(tried, key=worth.__getitem__)
-        del worth[chosen]
+        added = max(tried, key=worth.__getitem__)
+        del worth[added]
         weight = 1.0
         if not keep_all:
-            lighter = score_with(chosen, 0.5) - best
-            weight = 0.5 if lighter > gains[chosen] + smallest_gain(oof) / 2 else 1.0
+            lighter = gain_with(added, 0.5)
+            weight = 0.5 if lighter > gains[added] + smallest_gain(oof) / 2 else 1.0
             # A member that does no visible harm stays: averaging tends to pay on new data.
-            if max(gains[chosen], lighter) < -smallest_gain(oof):
+            if max(gains[added], lighter) < -smallest_gain(oof):
                 break
-        with_chosen = average([blended, oof.scores(chosen, rule)], [sum(weights), weight])
-        pays = callable(oof.metric) and gains[chosen] > smallest_gain(oof)
-        if not (keep_all or pays) and _only_dilutes(oof, oof.scores(chosen, rule), blended, with_chosen):
-            continue
-        blended = with_chosen
-        members.append(chosen)
-        weights.append(weight)
-        stage, score = tune_thresholds(oof, [blended], rule, [1.0])
-        best = max(best, score)
-    return dict(zip(members, weights))
+        with_added = average([blended, oof.scores(added, rule)], [sum(chosen.values()), weight])
+        pays = callable(oof.metric) and gains[added] > smallest_gain(oof)
+        if keep_all or pays or not _only_dilutes(oof, oof.scores(added, rule), blended, with_added):
+            blended = with_added
+            chosen[added] = weight
+            stage, score = tune_thresholds(oof, [blended], rule, [1.0])
+            best = max(best, score)
+    return chosen
 
 
 def remove_at_random(oof: OutOfFold, rule: PostProcessing, trials: int = 3) -> list[Member]:

@@ -110,6 +110,7 @@ def test_a_specialist_counts_for_its_classes_and_a_foreign_run_stops_nothing(dem
 
 def test_the_only_member_that_knows_a_class_is_shipped_though_it_scores_badly():
     oof = simulated([("good", 1, 3), ("poor", 1, -3)])
+    oof.members[0].classes.remove("c5")
     for lines in oof.timelines[oof.members[0]]:
         lines[0] = dataclasses.replace(lines[0], classes=[*lines[0].classes[:-1], "foreign"])
     oof.windows["labels"] = [tuple(set(labels) - {"c5"}) for labels in oof.windows["labels"]]
@@ -152,6 +153,7 @@ def with_logits(oof, name, change):
 
 def knowing(oof, name, count):
     """`oof`, in which a member knows only its first `count` classes."""
+    del next(member for member in oof.members if member.name == name).classes[count:]
     classes = [*oof.competition.classes[:count], *[""] * (len(oof.competition.classes) - count)]
     return with_logits(oof, name, lambda line: dataclasses.replace(line, classes=classes))
 
