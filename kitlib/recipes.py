@@ -38,6 +38,7 @@ class Recipe(Checked):
     learn_compression: bool = True
     median: Literal["on", "off", "offset"] = "on"
     steady_head: bool = False
+    band_statistics: bool = False
     # Predictor and pooling
     predictor: str = "vanilla"
     pretrained: bool = False
@@ -67,6 +68,7 @@ class Recipe(Checked):
     noise_mix: Share = 1.0
     snr_db: tuple[Annotated[float, -60, 60], ...] = ()  # lowest and highest
     backgrounds: Whole = 0
+    window_noise: Share = 0.5
     noise_only: Share = 0.0
     noise_rescale: bool = False
     site_noise: Share = 0.0
@@ -79,7 +81,7 @@ class Recipe(Checked):
     time_mask: Share = 0.0
     band_mask: Share = 0.0
     # Optimisation
-    loss: Literal["bce", "focal", "softmax"] = "bce"
+    loss: Literal["bce", "focal", "softmax", "softmax_bce"] = "bce"
     optimizer: Literal["adam", "adamw"] = "adam"
     schedule: Literal["plateau", "cosine"] = "plateau"
     steps: Whole = 1_000_000  # 0: as many as fit into max_minutes
@@ -152,6 +154,7 @@ class Recipe(Checked):
                 self.noise_mix,
                 ["snr_db", "backgrounds", "noise_only", "noise_rescale", "site_noise"],
             ),
+            ("snr_db and a noise_mix above 0", self.snr_db and self.noise_mix, ["window_noise"]),
             ("the paper's mixing, snr_db=[]", not self.snr_db, ["noise_rescale"]),
             (
                 "median='off', since the median of logarithms cancels it",
@@ -159,6 +162,7 @@ class Recipe(Checked):
                 ["damping"],
             ),
             ("a median that is subtracted", self.median != "off", ["steady_head"]),
+            ("a steady_head", self.steady_head, ["band_statistics"]),
             ("a timm model as predictor", self.predictor not in OWN_PREDICTORS, ["stages", "head_width", "drop_path"]),
             ("a network, and this is a probe", self.predictor != "probe", set(self.names()) - _PROBE_SETTINGS),
         ]
@@ -197,13 +201,13 @@ _B0 = Recipe(
     predictor="tf_efficientnet_b0.ns_jft_in1k", pretrained=True, dropout=0.2,
     compression="log", compression_a=5, learn_compression=False, steady_head=True,
     excerpt_s=5, context_s=5, margins=False,
-    balance=0.5, equal_levels=True, noise_mix=0.9, snr_db=SNR_DB, backgrounds=2000, mixup=0.5,
+    balance=0.5, soundscape_share=0.1, equal_levels=True, noise_mix=0.9, snr_db=SNR_DB, backgrounds=2000, mixup=0.5,
     optimizer="adamw", schedule="cosine", weight_decay=0.01, steps=20_000, batch_size=32, validation_clips=2000,
 )  # fmt: skip
 _CPU = _B0.replace(
     n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, head_width=512, dropout=0.3,
-    loss="softmax", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
-    soundscape_share=0.15,
+    loss="softmax_bce", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
+    soundscape_share=0.4, window_noise=0, band_statistics=True,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
 RECIPES = {
@@ -216,14 +220,14 @@ RECIPES = {
     "gpu": _CPU.replace(
         predictor="tf_efficientnetv2_s.in21k", backgrounds=4000, echo=4, clip_gradients=10,
         n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
-        balance=0.5, secondary_target=0.5, soundscape_share=0.1, time_mask=0.1, band_mask=0.1,
+        balance=0.5, secondary_target=0.5, soundscape_share=0.1, window_noise=0.5, time_mask=0.1, band_mask=0.1,
         drop_path=0.15, dropout=0.2,
         steps=30_000, finish_in_time=True, batch_size=64, learning_rate=1e-3, average_weights=0.999,
         validate_every=1000, validation_clips=2000,
     ),
     "demo": _CPU.replace(
         predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce",
-        snr_db=(-5, 15), backgrounds=24,
+        band_statistics=False, soundscape_share=0.15, window_noise=0.5, snr_db=(-5, 15), backgrounds=24,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
     "probe": Recipe(

@@ -23,7 +23,7 @@ _PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_
 _NETWORK_SETTINGS = (
     *("n_fft", "hop", "bands", "fmin", "fmax", "compression", "compression_a", "learn_compression", "median"),
     *("steady_head", "predictor", *_PREDICTOR_SETTINGS, "pooling", "sharpness", "learn_sharpness", "margins"),
-    *("pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
+    *("band_statistics", "pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
 )
 _DISTILLED_SHARE = 0.2  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
 

@@ -27,7 +27,7 @@ class Model(AnyModel):
         self.masking = spec_augment(recipe)
         self.predictor = predictor
         self.pooling = Pooling(recipe.pooling, n_classes, recipe.sharpness, recipe.learn_sharpness)
-        self.steady = SteadyHead(recipe.bands, n_classes) if recipe.steady_head else None
+        self.steady = SteadyHead(recipe.bands, n_classes, recipe.band_statistics) if recipe.steady_head else None
 
     def logits_and_features(self, waves: Tensor) -> tuple[Tensor, Tensor]:
         """The features, (batch, width), are the mean and the maximum of what the classifier is fed."""
@@ -48,7 +48,7 @@ class Model(AnyModel):
             if self.steady and median is None:
                 median = mel.median(2, keepdim=True).values
             image = self.frontend(mel, median)[:, None]
-            steady = self.steady(median) if self.steady else None
+            steady = self.steady(mel, median) if self.steady else None
         local, features = self._predict(self.masking(image) if self.training else image)
         if steady is None:
             return local.float(), features

@@ -122,6 +122,8 @@ class Loader:
             draws = examples * self.dataset.shares[source] * pool.chances[row] / self._clip_edges[source][-1]
             start = self._start(clip, is_focal, draws, rng)
             if (wave := self.reader.excerpt(clip, length_s, start)) is not None:
+                if not is_focal:  # a window leaves no room to shift the excerpt, and would always be the same
+                    wave = np.roll(wave, rng.integers(len(wave)), axis=0)
                 target = pool.targets[row]
                 embedding = np.zeros(0)
                 if soft_targets := self.dataset.soft_targets:
@@ -159,7 +161,8 @@ class Loader:
         if not self._noise_edges[-1]:
             return np.zeros(0), self._no_labels
         # A soundscape's window has a background already.
-        if self.recipe.snr_db and rng.random() >= self.recipe.noise_mix / (1 if is_focal else 2):
+        chance = self.recipe.noise_mix * (1 if is_focal else self.recipe.window_noise)
+        if self.recipe.snr_db and rng.random() >= chance:
             return np.zeros(round(length_s * audio.RATE), np.float32), self._no_labels
         source = NOISE_SOURCES[_draw(self._noise_edges, rng)]
         if source in ("soundscapes", "synthetic"):

@@ -33,7 +33,16 @@ def softmax(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(F.pad(logits, (0, 1)), shares, reduction="none")
 
 
-LOSSES: dict[str, Loss] = {"bce": bce, "focal": focal, "softmax": softmax}
+def softmax_bce(logits: Tensor, targets: Tensor) -> Tensor:
+    """A softmax orders the classes of an example, and binary cross-entropy sets their level.
+
+    So the sigmoids are the probabilities. Unlike a softmax's, they can all be low for a strange call, and several high.
+    """
+    shares = targets / targets.sum(1, keepdim=True).clamp(min=1)
+    return F.cross_entropy(logits, shares, reduction="none") + logits.shape[1] * bce(logits, targets)
+
+
+LOSSES: dict[str, Loss] = {"bce": bce, "focal": focal, "softmax": softmax, "softmax_bce": softmax_bce}
 
 
 def ignoring_unknown(loss: Loss, logits: Tensor, targets: Tensor) -> Tensor:

@@ -144,7 +144,8 @@ def test_the_only_site_of_a_class_and_its_only_mention_always_train(demo, fold):
         for file, names in demo.windows[["file", "labels"]].to_numpy()
     ]
     competition = dataclasses.replace(demo, recordings=recordings, windows=demo.windows.assign(labels=labels))
-    dataset = build_dataset(competition, kitlib.get_recipe("b0", n_folds=3, secondary_target=0), fold)
+    recipe = kitlib.get_recipe("b0", n_folds=3, secondary_target=0, soundscape_share=0)
+    dataset = build_dataset(competition, recipe, fold)
     assert dataset.classes == demo.classes and np.maximum(*(pool.targets.max(axis=0) for pool in dataset.pools)).all()
 
 

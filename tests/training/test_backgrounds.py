@@ -14,8 +14,10 @@ from kitlib.backgrounds import without_events
 from kitlib.competition.demo import call
 from kitlib.competition.metrics import class_auc
 from kitlib.experiments.examples import build_dataset
+from kitlib.models.steady import SteadyHead
 from kitlib.training.clips import ClipReader
 from kitlib.training.loader import Loader
+from kitlib.training.losses import bce
 
 RATE = 32_000
 
@@ -172,6 +174,26 @@ def test_a_chorus_that_never_pauses_is_learnt(demo, tmp_path, name):
     with torch.no_grad():
         logits = model(torch.tensor(np.array([scene(np.array(classes)[row], 0.08) for row in truth])))
     assert class_auc(truth, logits.numpy()).min() > 0.9
+
+
+def test_band_statistics_tell_a_pulsing_band_from_an_even_one_of_the_same_median():
+    torch.manual_seed(0)
+    head = SteadyHead(8, 1, band_statistics=True)
+    optimizer = torch.optim.Adam(head.parameters(), 0.01)
+
+    def logits(pulses, level=1.0):
+        mel = 1 + 0.3 * torch.rand(len(pulses), 8, 40)
+        mel[:, 3, ::5] *= 1 + 2 * pulses
+        return head(level * mel, torch.full((len(pulses), 8, 1), 1.15 * level))
+
+    for step in range(100):
+        pulses = torch.tensor([[step % 2.0]])  # a batch of one
+        optimizer.zero_grad()
+        bce(logits(pulses), pulses).backward()
+        optimizer.step()
+    head.eval()
+    even, pulsing = logits(torch.tensor([[0.0], [1.0]]), level=1e-3).sigmoid()
+    assert even < 0.2 and pulsing > 0.8
 
 
 def test_only_frogs_and_insects_are_told_by_what_is_steady(demo, trained):

@@ -198,6 +198,27 @@ def test_losses_by_hand():
     assert losses.softmax(logits, targets).tolist() == pytest.approx([np.log(8 / 5), np.log(8 / 5 * 8) / 2, np.log(8)])
 
 
+@pytest.mark.parametrize("name", ["cpu", "gpu"])
+def test_the_recipes_loss_lets_four_species_call_at_once_or_none(name):
+    targets = torch.tensor([[1.0, 1, 1, 1, 0, 0], [0, 0, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0]])
+    logits = torch.zeros(3, 6, requires_grad=True)
+    for _ in range(200):
+        loss = losses.LOSSES[kitlib.get_recipe(name).loss](logits, targets).sum()
+        logits = logits - torch.autograd.grad(loss, logits)[0]
+    torch.testing.assert_close(logits.sigmoid(), targets, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(("window_noise", "share"), [(0, 0), (0.5, 0.45)])
+def test_windows_are_rotated_and_get_their_own_share_of_noise(demo, clock, window_noise, share):
+    recipe = kitlib.get_recipe("demo", window_noise=window_noise, batch_size=100, backgrounds=2)
+    dataset = build_dataset(demo, recipe, 0)
+    window = Pool([Clip(clock, 5, 10)], dataset.pools[1].targets[:1], np.ones(1), np.ones(1))
+    dataset = dataclasses.replace(dataset, pools=[dataset.pools[0], window], shares=[0, 1])
+    batch = Loader(dataset, recipe, 0, ClipReader([clock])).batch(0)
+    assert batch.noise.any(1).float().mean() == pytest.approx(share, rel=0.3)
+    assert batch.waves.amin(1).eq(5).all() and batch.waves[:, 0].std() > 1
+
+
 @pytest.mark.parametrize("name", losses.LOSSES)
 def test_losses_stay_finite_at_the_extremes(name):
     logits = torch.tensor([[-1e4, 1e4, 30, -30]] * 2, requires_grad=True)
