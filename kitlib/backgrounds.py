@@ -44,3 +44,38 @@ def cluttered_noise(rng: np.random.Generator) -> np.ndarray:
         decibels = np.interp(times, np.linspace(0, BACKGROUND_S, changes), rng.normal(0, rng.uniform(3, 9), changes))
         noise = noise + fft.irfft(spectrum * band) * 10 ** ((decibels + rng.uniform(0, 15)) / 20)
     return (noise * (0.02 / noise.std())).astype(np.float32)
+
+
+def with_strange_calls(noise: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """`BACKGROUND_S` of `noise` with up to `most` made-up callers, at 2 to 22 dB under its RMS.
+
+    A network that only ever hears its own classes takes any call for one of them.
+    """
+    callers = [_strange_caller(rng) * 10 ** (rng.uniform(-22, -2) / 20) for _ in range(rng.integers(most + 1))]
+    return (noise + noise.std() * sum(callers)).astype(np.float32)
+
+
+def _strange_caller(rng: np.random.Generator) -> np.ndarray:
+    """`BACKGROUND_S` in which one note comes 1 to 45 times, with reverberation. Its RMS is 1."""
+    note = _strange_note(rng)
+    period = round(len(note) * 2 ** rng.uniform(0, 2.5))
+    starts = np.arange(0, (BACKGROUND_S - 1) * RATE, period)[: round(2 ** rng.uniform(0, 5.5))]
+    onsets = np.zeros(BACKGROUND_S * RATE)
+    onsets[starts] = rng.uniform(0.5, 1, len(starts))
+    decay = np.exp(-np.arange(RATE // 2) / (RATE * rng.uniform(0.01, 0.1)))
+    echoes = rng.normal(0, 2 ** rng.uniform(-8, -4), len(decay)) * decay
+    echoes[0] = 1
+    phrase = signal.fftconvolve(onsets, signal.fftconvolve(note, echoes))[: len(onsets)]
+    return np.roll(phrase, rng.integers(len(phrase))) / phrase.std()
+
+
+def _strange_note(rng: np.random.Generator) -> np.ndarray:
+    """16 to 700 ms, gliding around 256 to 8,192 Hz: from a pure whistle to a rough sound with harmonics."""
+    length = round(RATE * 2 ** rng.uniform(-6, -0.5))
+    turns = rng.normal(rng.uniform(8, 13), 2 ** rng.uniform(-5, -1), 4)  # in octaves above 1 Hz
+    pitch = 2 ** np.interp(np.linspace(0, 3, length), np.arange(4), turns)
+    roughness = rng.normal(1, 2 ** rng.uniform(-6, 0), length)
+    phase = 2 * np.pi * np.cumsum(pitch * roughness) / RATE
+    harmonics = np.arange(1, np.clip(RATE / 2 // pitch.max(), 1, 8) + 1)
+    levels = rng.random() ** (2 * (harmonics - 1))
+    return levels @ np.sin(np.outer(harmonics, phase)) * np.sqrt(np.hanning(length))

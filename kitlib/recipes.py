@@ -68,6 +68,7 @@ class Recipe(Checked):
     noise_mix: Share = 1.0
     snr_db: tuple[Annotated[float, -60, 60], ...] = ()  # lowest and highest
     backgrounds: Whole = 0
+    strange_calls: Annotated[int, 0, 100] = 0
     window_noise: Share = 0.5
     noise_only: Share = 0.0
     noise_rescale: bool = False
@@ -154,6 +155,7 @@ class Recipe(Checked):
                 self.noise_mix,
                 ["snr_db", "backgrounds", "noise_only", "noise_rescale", "site_noise"],
             ),
+            ("backgrounds and a noise_mix above 0", self.backgrounds and self.noise_mix, ["strange_calls"]),
             ("snr_db and a noise_mix above 0", self.snr_db and self.noise_mix, ["window_noise"]),
             ("the paper's mixing, snr_db=[]", not self.snr_db, ["noise_rescale"]),
             (
@@ -207,7 +209,7 @@ _B0 = Recipe(
 _CPU = _B0.replace(
     n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, head_width=512, dropout=0.3,
     loss="softmax_bce", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
-    soundscape_share=0.4, window_noise=0, band_statistics=True,
+    soundscape_share=0.4, window_noise=0, band_statistics=True, strange_calls=3,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
 RECIPES = {
@@ -227,7 +229,8 @@ RECIPES = {
     ),
     "demo": _CPU.replace(
         predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce",
-        band_statistics=False, soundscape_share=0.15, window_noise=0.5, snr_db=(-5, 15), backgrounds=24,
+        band_statistics=False, soundscape_share=0.15, window_noise=0.5,
+        snr_db=(-5, 15), backgrounds=24, strange_calls=0,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
     "probe": Recipe(

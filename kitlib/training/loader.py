@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
-from kitlib.backgrounds import BACKGROUND_S, cluttered_noise, coloured_noise, without_events
+from kitlib.backgrounds import BACKGROUND_S, cluttered_noise, coloured_noise, with_strange_calls, without_events
 from kitlib.base.errors import KitError, listing_causes
 from kitlib.base.parallel import read_ahead
 from kitlib.files import audio
@@ -26,7 +26,7 @@ from kitlib.training.speed import keep_freed_memory
 # A guide may miss a call, and must not hide it.
 UNGUIDED_SHARE = 0.1
 _ATTEMPTS = 200  # to draw a file that can be read
-_SYNTHETIC_BACKGROUNDS = 200
+_SYNTHETIC_BACKGROUNDS = 500
 _DRAWS_TO_SEARCH = 2  # before a recording is decoded whole for its salience
 _ECHO_GAP = 4  # batches that are read between two uses of one
 
@@ -184,8 +184,11 @@ class Loader:
             rng = np.random.default_rng([self.seed, is_real, number])
             clips = self.dataset.noise.soundscapes
             wave = self.reader.excerpt_at(clips[number % len(clips)], BACKGROUND_S, rng.random()) if is_real else None
-            made_up = cluttered_noise if number % 4 else coloured_noise
-            self._backgrounds[row] = made_up(rng) if wave is None else without_events(audio.downmix(wave), rng)
+            if wave is None:
+                noise = cluttered_noise(rng) if number % 4 else coloured_noise(rng)
+                self._backgrounds[row] = with_strange_calls(noise, self.recipe.strange_calls, rng)
+            else:
+                self._backgrounds[row] = without_events(audio.downmix(wave), rng)
             self._is_made[row] = True
         return self._backgrounds[row]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from scipy import signal
+from scipy import signal, stats
 
 import kitlib
 from kitlib.backgrounds import without_events
@@ -52,6 +52,20 @@ def test_every_recipe_has_backgrounds_of_allowed_sites_or_made_up_ones(demo, nam
     assert sorted(clip.path[-23:-20] for clip in build_dataset(demo, recipe, 0).noise.soundscapes) == ["S01", "S03"]
     bare = dataclasses.replace(demo, soundscapes=demo.soundscapes[:0], windows=demo.windows[:0])
     assert Loader(build_dataset(bare, recipe, 0), recipe, 0, ClipReader([])).batch(0).noise.std() > 0.005
+
+
+def test_made_up_noise_has_strange_calls_if_asked_and_they_are_no_class(demo):
+    bare = dataclasses.replace(demo, soundscapes=demo.soundscapes[:0], windows=demo.windows[:0])
+    batches = []
+    for most in (0, 3):
+        recipe = kitlib.get_recipe("demo", strange_calls=most, noise_mix=1)
+        batches.append(Loader(build_dataset(bare, recipe, 0), recipe, 0, ClipReader([])).batch(0))
+    plain, strange = batches
+    calls = (strange.noise - plain.noise).numpy()
+    calls = calls[calls.any(axis=1)]
+    assert 8 <= len(calls) < 16 and not strange.noise_targets.any()
+    assert calls.std(axis=1).min() > 0.001 and calls.std(axis=1).max() < 0.03
+    assert np.median(stats.kurtosis(calls, axis=1)) > 3  # they come and go; that of steady noise is 0
 
 
 def test_a_soundscapes_background_leaves_frogs_and_insects_unknown(demo):
