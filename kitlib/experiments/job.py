@@ -19,13 +19,13 @@ from torch.optim.swa_utils import update_bn
 from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.experiments.folder import RunFolder
+from kitlib.experiments.weights import load_weights
 from kitlib.export.to_onnx import export
 from kitlib.inference.network import NetworkSpec
 from kitlib.inference.run import Run, work_of
 from kitlib.models.any_model import AnyModel
 from kitlib.models.build import build_model
 from kitlib.models.model import Model
-from kitlib.models.weights import load_weights
 from kitlib.recipes import Recipe
 from kitlib.teachers.probe import fit_probe
 from kitlib.teachers.teacher import TeacherOutputs, Teachers

@@ -15,7 +15,6 @@ from kitlib.models.any_model import AnyModel
 from kitlib.models.frontend import FrontEnd
 from kitlib.models.model import Model
 from kitlib.models.own import OwnModel
-from kitlib.models.weights import load_weights
 from kitlib.recipes import Recipe, get_recipe
 
 MakeModel = Callable[[int], nn.Module]  # (classes)
@@ -57,7 +56,7 @@ def build_model(
         with blaming(f"Your {'model' if model else 'predictor'} fails on excerpts of {recipe.excerpt_s:g} s"):
             built.count_features()  # which also gives lazy layers their size
     elif pretrained and recipe.predictor in panns.PUBLISHED:
-        load_weights(built, panns.download(recipe.predictor))
+        panns.load(built, panns.download(recipe.predictor))
     return built
 
 

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kitlib.base.errors import KitError
+from kitlib.base.errors import KitError, blaming
+from kitlib.files.checkpoints import read_tensors
 from kitlib.files.storage import file_digest
+from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor
+from kitlib.models.model import PRETRAINED_PARTS
 
 
 class Published(NamedTuple):
@@ -129,16 +132,19 @@ def download(name: str) -> Path:
     return path
 
 
-def translate(name: str, state: dict[str, Tensor], source: Path) -> dict[str, Tensor]:
-    """A published checkpoint's tensors under a `Model`'s names, and with its axes."""
-    published = PUBLISHED[name]
-    mel = state.get("logmel_extractor.melW")
-    if mel is None or len(mel) != published.bins:
-        raise KitError(f"{source} is not the checkpoint for {name}, which is {published.file}: its front end differs.")
-    translated = {}
-    for key, tensor in state.items():
+def load(model: AnyModel, source: Path) -> None:
+    """Fill the body and the band norm from a published checkpoint, all of which must fit."""
+    name = model.recipe.predictor
+    theirs = read_tensors(source)
+    if len(theirs.get("logmel_extractor.melW", ())) != PUBLISHED[name].bins:
+        raise KitError(
+            f"{source} is not the checkpoint for {name}, which is {PUBLISHED[name].file}: its front end differs."
+        )
+    state = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(PRETRAINED_PARTS)}
+    for key, tensor in theirs.items():
         if key.startswith("bn0."):
-            translated[key.replace("bn0.", "frontend.band_norm.")] = tensor
+            state[key.replace("bn0.", "frontend.band_norm.")] = tensor
         elif not key.startswith(_DISCARDED):
-            translated[f"predictor.body.{key}"] = tensor.transpose(2, 3) if tensor.ndim == 4 else tensor
-    return translated
+            state[f"predictor.body.{key}"] = tensor.transpose(2, 3) if tensor.ndim == 4 else tensor
+    with blaming(f"{source} does not fit {name}"):
+        model.load_state_dict(state)

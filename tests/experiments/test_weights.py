@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 
 import kitlib
 from kitlib import KitError
+from kitlib.experiments.weights import load_weights
 from kitlib.files.checkpoints import read_tensors
 from kitlib.files.storage import file_digest, write_document
 from kitlib.models import panns
-from kitlib.models.weights import load_weights
 
 
 def filled(*shape):

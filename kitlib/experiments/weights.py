@@ -1,4 +1,4 @@
-"""Starting from weights: an earlier run, a published checkpoint, or anyone's."""
+"""The `weights` that a run starts from: an earlier run's, or anyone's checkpoint."""
 
 import sys
 from collections import defaultdict
@@ -15,7 +15,7 @@ from kitlib.files.storage import read_document
 from kitlib.models import panns
 from kitlib.models.any_model import AnyModel
 from kitlib.models.backbones import Predictor
-from kitlib.models.model import PRETRAINED_PARTS, Model
+from kitlib.models.model import Model
 
 
 def load_weights(model: AnyModel, source: Path, classes: Sequence[str] = ()) -> None:
@@ -24,17 +24,16 @@ def load_weights(model: AnyModel, source: Path, classes: Sequence[str] = ()) -> 
     A run fills all of it, and the classes that both have keep their rows. A checkpoint fills a recipe's backbone.
     Of a user's own model or predictor it fills the whole, or else the backbone inside.
     """
-    with blaming(f"{source} does not fit this recipe's model"):
-        if source.is_dir():
+    if source.is_dir():
+        with blaming(f"{source} does not fit this recipe's model"):
             model.load_state_dict(_from_run(model, source, classes))
-        elif not isinstance(model, Model) or not isinstance(model.predictor, Predictor):
-            _fill_first_that_fits(model, _large_parts(model), source)
-        elif model.recipe.predictor in panns.PUBLISHED:
-            new = {key: tensor for key, tensor in model.state_dict().items() if not key.startswith(PRETRAINED_PARTS)}
-            model.load_state_dict(new | panns.translate(model.recipe.predictor, read_tensors(source), source))
-        else:
-            backbone = "predictor.body.network" if hasattr(model.predictor.body, "network") else "predictor.body"
-            _fill_first_that_fits(model, [backbone], source)
+    elif not isinstance(model, Model) or not isinstance(model.predictor, Predictor):
+        _fill_first_that_fits(model, _large_parts(model), source)
+    elif model.recipe.predictor in panns.PUBLISHED:
+        panns.load(model, source)
+    else:
+        backbone = "predictor.body.network" if hasattr(model.predictor.body, "network") else "predictor.body"
+        _fill_first_that_fits(model, [backbone], source)
 
 
 def _from_run(model: AnyModel, folder: Path, classes: Sequence[str]) -> State:
