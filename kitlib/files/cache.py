@@ -1,9 +1,9 @@
 """Arrays that took long to compute, in one SQLite file. Each is stored at once, so that killed work goes on."""
 
-import contextlib
 import sqlite3
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,28 +15,35 @@ from kitlib.files import mounts
 from kitlib.files.storage import FORMAT, StrPath, file_digest, file_version, fingerprint
 
 Arrays = dict[str, np.ndarray]
+_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")  # the last is a missing table or column
 
 
 class Cache:
     """`work_dir/cache/<name>.sqlite`, for any number of threads and processes. Without a folder, nothing is kept.
 
-    A `lasting` one is dear, and is `work_dir/<name>.sqlite`. On Kaggle it is an output, and attached ones count.
+    A `lasting` one is dear, and is `work_dir/<name>.sqlite`. On Kaggle it is an output. It takes in all that the
+    attached ones hold, so that the next run needs only this one.
     """
 
     def __init__(self, work_dir: StrPath | None, name: str, lasting: bool = False) -> None:
-        folder, file = Path(work_dir or "").expanduser(), f"{name}.sqlite"
+        folder = Path(work_dir or "").expanduser()
         if not lasting or folder.absolute().is_relative_to(mounts.root() / "input"):
             folder = mounts.scratch(folder / "cache")
-        self.path, self._lock, self._store = folder / file, threading.Lock(), None
-        attached = [place / file for place in mounts.attached() if lasting and (place / file).exists()]
-        self._attached = [
-            sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True, check_same_thread=False) for path in attached
-        ]
-        if work_dir:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._store = sqlite3.connect(self.path, timeout=600, isolation_level=None, check_same_thread=False)
-        self._execute("PRAGMA synchronous = OFF")
-        self._execute("CREATE TABLE IF NOT EXISTS arrays (key TEXT PRIMARY KEY, content BLOB)")
+        self.path = folder / f"{name}.sqlite"
+        self._lock = threading.Lock()
+        self._store = None
+        attached = [path for place in mounts.attached() if lasting and (path := place / self.path.name).exists()]
+        if not work_dir and not attached:
+            return
+        with self._explaining():
+            if work_dir:
+                folder.mkdir(parents=True, exist_ok=True)
+            address = self.path.absolute().as_uri() if work_dir else ""  # an empty one is a temporary file
+            self._store = sqlite3.connect(address, 600, isolation_level=None, check_same_thread=False, uri=True)
+            self._store.execute("PRAGMA synchronous = OFF")
+            self._store.execute("CREATE TABLE IF NOT EXISTS arrays (key TEXT PRIMARY KEY, content BLOB)")
+            for path in attached:
+                _take_in(self._store, path)
 
     def get(self, key: object, compute: Callable[[], Arrays]) -> Arrays:
         """What is stored under `key`, which is anything that JSON can hold, or else the result of `compute`."""
@@ -45,7 +52,7 @@ class Cache:
     def get_many(self, keys: Sequence[object], compute: Callable[[list[int]], Sequence[Arrays]]) -> list[Arrays]:
         """`get` for results that share their work. `compute` is given the positions of the missing keys."""
         digests = [fingerprint([FORMAT, key]) for key in keys]
-        rows = [self._find(digest) for digest in digests]
+        rows = [self._execute("SELECT content FROM arrays WHERE key = ?", digest) for digest in digests]
         found = {index: safetensors.numpy.load(row[0]) for index, row in enumerate(rows) if row}
         missing = [index for index, row in enumerate(rows) if not row]
         for index, arrays in zip(missing, compute(missing) if missing else []):
@@ -59,17 +66,35 @@ class Cache:
         stored = self.get(file_version(path), lambda: {"digest": np.frombuffer(bytes.fromhex(file_digest(path)), "u1")})
         return stored["digest"].tolist()
 
-    def _find(self, digest: str) -> Any:
-        query = "SELECT content FROM arrays WHERE key = ?"
-        row = self._execute(query, digest)
-        for store in self._attached:
-            with contextlib.suppress(KitError):  # a damaged input cannot be deleted, so it counts as empty
-                row = row or self._execute(query, digest, store=store)
-        return row
+    def _execute(self, statement: str, *values: object) -> Any:
+        with self._lock, self._explaining():
+            return self._store and self._store.execute(statement, values).fetchone()
 
-    def _execute(self, statement: str, *values: object, store: sqlite3.Connection | None = None) -> Any:
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
-            with self._lock:
-                return (store := store or self._store) and store.execute(statement, values).fetchone()
-        except sqlite3.Error as error:
-            raise KitError(f"The cache {self.path} cannot be used: {error}. It is safe to delete.") from error
+            yield
+        except (sqlite3.Error, OSError) as error:
+            if _is_damage(error):
+                raise KitError(f"{self.path} is damaged: {error}. Delete it, and its work is done again.") from error
+            raise KitError(
+                f"{self.path} cannot be written: {error}. Is the disk full or read-only? Keep the file: "
+                "with room, or in a work folder that can be written, the same call goes on from what it holds."
+            ) from error
+
+
+def _is_damage(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "").startswith(_DAMAGED)
+
+
+def _take_in(store: sqlite3.Connection, other: Path) -> None:
+    """Copy the rows that `store` lacks. A damaged input cannot be deleted, so it counts as empty."""
+    try:
+        store.execute("ATTACH ? AS other", [f"{other.as_uri()}?immutable=1"])
+        try:
+            store.execute("INSERT INTO arrays SELECT * FROM other.arrays WHERE key NOT IN (SELECT key FROM arrays)")
+        finally:
+            store.execute("DETACH other")
+    except sqlite3.Error as error:
+        if not _is_damage(error):
+            raise
