@@ -14,8 +14,6 @@ from kitlib.base.errors import KitError
 from kitlib.field.detections import DEFAULT_THRESHOLD
 from kitlib.field.survey import survey
 from kitlib.files.notebooks import note_project, read_notebook
-from kitlib.kaggle.publishing import publish
-from kitlib.kaggle.staging import stage
 from kitlib.workspace import templates
 
 _TEMPLATES = ("notebooks/*.ipynb", "datasets/*/dataset-metadata.json", "submission/*.ipynb", "submission/*.json")
@@ -72,9 +70,10 @@ def _stage(given: argparse.Namespace) -> None:
     if not given.user:
         raise KitError("Give your Kaggle user name with --user, or in KAGGLE_USERNAME.")
     options = {name: getattr(given, name) for name in ("slug", "after", "attach", "gpu", "internet")}
-    kernel = stage(given.notebook, dict(given.parameters), given.user, **options)
+    # `kitlib.kaggle` loads on first use. It imports torch, which would cost `predict` seconds.
+    kernel = kitlib.kaggle.stage(given.notebook, dict(given.parameters), given.user, **options)
     if given.publish:
-        publish(kernel)
+        kitlib.kaggle.publish(kernel)
     else:
         print(kernel)
 

@@ -1,9 +1,10 @@
 """From the table of `kitlib.predict` to Raven selection tables and Audacity labels."""
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -50,7 +51,8 @@ def find_detections(
     values = scores.to_numpy(float)
     rows, columns = np.nonzero(values >= threshold)
     found = table[_PLACE].iloc[rows].reset_index(drop=True)
-    found["class"], found["probability"] = scores.columns[columns], values[rows, columns]
+    found["class"] = scores.columns[columns]
+    found["probability"] = values[rows, columns]
     if merge:
         found = found.sort_values(["file", "class", "start"])
         begins = found["start"] != found.groupby(["file", "class"])["end"].shift()
@@ -74,9 +76,12 @@ def export_detections(
     Returns a row per audio file: `file`, the number of `detections`, and the paths `raven` and `audacity`.
     """
     common = dict(table.attrs.get("names", {}) if names is None else names)
-    some, others = (threshold, DEFAULT_THRESHOLD) if isinstance(threshold, Mapping | pd.Series) else ({}, threshold)
     classes = {code: [common.get(code, "")] for code in table.columns.difference(_PLACE, sort=False)}
-    found = find_detections(table, class_thresholds(dict(some), classes, others), merge)
+    if isinstance(threshold, Mapping | pd.Series):
+        lowest = class_thresholds(dict(threshold), classes, DEFAULT_THRESHOLD)
+    else:
+        lowest = class_thresholds({}, classes, threshold)
+    found = find_detections(table, lowest, merge)
     exports = label_files(found, table["file"].unique(), folder, common)
     counts = found["file"].value_counts()
     write_exports({path: text for pair in exports.values() for path, text in pair.items()}, overwrite)
@@ -90,31 +95,52 @@ def label_files(
     """For each audio file, the paths and texts of its Raven and Audacity files."""
     sources = {file: Path(os.path.normpath(Path(file).absolute())) for file in files}
     root = os.path.commonpath([path.parent for path in sources.values()]) if sources else ""
-    found = found.assign(name=[_one_line(names.get(code, code)) for code in found["class"]])
+    selections = _selections(found, sources, names)
+    # One table for all files is cut into lines: pandas takes a millisecond for each table that it writes.
+    header, *raven = table_text(selections, "\t").split("\n")
+    shown = selections[["Begin Time (s)", "End Time (s)", "Common Name"]].assign(probability=found["probability"])
+    audacity = ["{}\t{}\t{} ({:.2f})\n".format(*row) for row in shown.itertuples(index=False)]
     rows_of = found.groupby("file").indices
+    folder = Path(folder).expanduser()
     exports = {}
     for file, source in sources.items():
-        rows = found.iloc[rows_of.get(file, [])]
-        stem = Path(folder).expanduser() / source.relative_to(root)
-        starts, ends = ([np.format_float_positional(time, trim="0") for time in rows[side]] for side in _PLACE[1:])
-        selections = {
-            "Selection": range(1, len(rows) + 1),
+        rows = rows_of.get(file, [])
+        name = source.relative_to(root)
+        exports[file] = {
+            folder / f"{name}.selections.txt": "\n".join([header, *(raven[row] for row in rows), ""]),
+            folder / f"{name}.labels.txt": "".join(audacity[row] for row in rows),
+        }
+    return exports
+
+
+def _selections(found: pd.DataFrame, sources: Mapping[str, Path], names: Mapping[str, str]) -> pd.DataFrame:
+    """Raven's columns for each detection."""
+    starts = _for_each(found["start"], _exactly)
+    return pd.DataFrame(
+        {
+            "Selection": found.groupby("file").cumcount() + 1,
             "View": "Spectrogram 1",
             "Channel": 1,
             "Begin Time (s)": starts,
-            "End Time (s)": ends,
+            "End Time (s)": _for_each(found["end"], _exactly),
             "Low Freq (Hz)": 0,  # the model does not say where in frequency a call is
-            "High Freq (Hz)": _highest_frequency(source),
-            "Begin Path": _one_line(source),
+            "High Freq (Hz)": _for_each(found["file"], _highest_frequency),
+            "Begin Path": _for_each(found["file"], lambda file: _one_line(sources[file])),
             "File Offset (s)": starts,
-            "Species Code": [_one_line(code) for code in rows["class"]],
-            "Common Name": list(rows["name"]),
-            "Confidence": list(rows["probability"].round(4)),
+            "Species Code": _for_each(found["class"], _one_line),
+            "Common Name": _for_each(found["class"], lambda code: _one_line(names.get(code, code))),
+            "Confidence": found["probability"].round(4),
         }
-        labels = map("{}\t{}\t{} ({:.2f})\n".format, starts, ends, rows["name"], rows["probability"])
-        raven = table_text(pd.DataFrame(selections), "\t")
-        exports[file] = {Path(f"{stem}.selections.txt"): raven, Path(f"{stem}.labels.txt"): "".join(labels)}
-    return exports
+    )
+
+
+def _for_each(column: pd.Series, function: Callable) -> pd.Series:
+    """`function` of each cell, called once for each distinct one."""
+    return column.map(functools.cache(function))
+
+
+def _exactly(seconds: float) -> str:
+    return np.format_float_positional(seconds, trim="0")
 
 
 def write_exports(texts: Mapping[Path, str], overwrite: bool) -> None:
@@ -130,7 +156,7 @@ def write_exports(texts: Mapping[Path, str], overwrite: bool) -> None:
         write_text(path, texts[path])
 
 
-def _highest_frequency(path: Path) -> int:
+def _highest_frequency(path: str) -> int:
     """In Hz: the highest that both the file and the model have."""
     with contextlib.suppress(AudioError), open_audio(path) as file:  # a table may outlive its audio
         return min(file.rate, RATE) // 2

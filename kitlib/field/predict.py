@@ -21,6 +21,8 @@ from kitlib.inference.run import Run
 from kitlib.inference.timeline import window_places
 from kitlib.scoring.gpu import fastest_networks
 
+_TABLE_ROWS = 5_000  # a table for each short file would take longer than scoring it
+
 
 def predict(
     bundle_dir: StrPath | Bundle | Run, paths: StrPath | Iterable[StrPath], work_dir: StrPath | None = None
@@ -35,7 +37,9 @@ def predict(
     has no rows; it is printed with its cause, and listed in the table's `attrs["failures"]`.
     `attrs["names"]` has the common name of each class.
     """
-    files, bundle, failures = audio.find_audio(paths, audio.could_be_audio), as_bundle(bundle_dir), dict[str, str]()
+    files = audio.find_audio(paths, audio.could_be_audio)
+    bundle = as_bundle(bundle_dir)
+    failures: dict[str, str] = {}
     table = pd.concat(score_files(bundle, files, work_dir, failures), ignore_index=True)
     table.attrs = {"failures": failures, "names": bundle.blend.common_names}
     return table
@@ -48,29 +52,23 @@ def as_bundle(model: StrPath | Bundle | Run) -> Bundle:
     if not isinstance(model, Run) and not Path(model, "run.json").expanduser().is_file():
         return Bundle.open(model)
     run = model if isinstance(model, Run) else Run.open(model)
-    classes, member = run.spec.classes, Member(run.name, {run.name: run.digest})
-    blend = Blend(
-        SPECIES_FOLDERS,
-        classes,
-        classes,
-        [member],
-        [Stage([1.0])],
-        names=run.info.get("names", {}),
-        calibration=[1.0, 0.0],
-    )
+    classes = run.spec.classes
+    members = [Member(run.name, {run.name: run.digest})]
+    names = run.info.get("names", {})
+    blend = Blend(SPECIES_FOLDERS, classes, classes, members, [Stage([1.0])], names=names, calibration=[1.0, 0.0])
     return Bundle(blend, [[(run.onnx_path, run.spec)]])
 
 
 def score_files(
     bundle: Bundle, files: list[Path], work_dir: StrPath | None, failures: dict[str, str]
 ) -> Iterator[pd.DataFrame]:
-    """The table of `predict`, file by file. Those that cannot be read go into `failures`."""
-    blend, window_s = bundle.blend.for_people(), bundle.blend.edition.window_s
+    """The table of `predict`, some whole files at a time. Those that cannot be read go into `failures`."""
+    blend = bundle.blend.for_people()
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
     scorer = Scorer(Bundle(blend, bundle.networks), fastest_networks(threads_per_file(len(files))))
     cache = Cache(work_dir, "predictions")
-    model = fingerprint([__version__, blend.to_json(), [spec.digest for own in bundle.networks for _, spec in own]])
+    model = fingerprint([__version__, blend.to_json(), [spec.digest for runs in bundle.networks for _, spec in runs]])
 
     def compute(file: Path) -> Arrays:
         scored = scorer(file)
@@ -80,10 +78,22 @@ def score_files(
     def stored(file: Path) -> Arrays:
         return cache.get([model, file_version(file)], lambda: compute(file))
 
+    def table(batch: dict[Path, Arrays]) -> pd.DataFrame:
+        durations = [(str(file), arrays["seconds"].item()) for file, arrays in batch.items()]
+        values = np.concatenate([arrays["probabilities"] for arrays in batch.values()])
+        return window_places(durations, blend.edition.window_s).join(pd.DataFrame(values, columns=blend.classes))
+
+    batch: dict[Path, Arrays] = {}
+    rows = 0
     for file, arrays in for_each_file(stored, files, "Scoring", failures):
         if arrays["silent"].item():
             print(f"{file} is silent, or all NaN. Its scores mean nothing.", file=sys.stderr)
-        places = window_places([(str(file), arrays["seconds"].item())], window_s)
-        yield places.join(pd.DataFrame(arrays["probabilities"], columns=blend.classes))
-    if len(failures) == len(files):
+        if rows >= _TABLE_ROWS:
+            yield table(batch)
+            batch.clear()
+            rows = 0
+        batch[file] = arrays
+        rows += len(arrays["probabilities"])
+    if not batch:
         raise KitError(f"No file could be read: {listing_causes(failures)}")
+    yield table(batch)

@@ -1,6 +1,8 @@
 """`kitlib predict`, and scoring with a single run."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -74,6 +76,24 @@ def test_it_goes_on_after_a_kill_and_keeps_edits(trained, card, monkeypatch):
     assert scored == [DATED, "take.001"]
     run(trained / "runs" / "first", card, "--overwrite")
     assert len(scored) == 4
+
+
+def test_files_share_their_tables_and_get_the_same_exports_for_it(trained, card, monkeypatch):
+    """A table for each file would take longer than reading its stored scores."""
+    for number in range(20):
+        shutil.copy(card / DATED, card / f"{number}.wav")
+    written = []
+    to_csv = pd.DataFrame.to_csv
+    monkeypatch.setattr(pd.DataFrame, "to_csv", lambda table, **options: written.append(1) or to_csv(table, **options))
+    table = run(trained / "bundle", card, "--threshold", 0, "--merge")
+    assert len(written) == 3
+    assert len(list(predict.score_files(bundle.Bundle.open(trained / "bundle"), [*card.glob("*.wav")], None, {}))) == 1
+    monkeypatch.setattr(predict, "_TABLE_ROWS", 3)
+    assert run(trained / "bundle", card, "--threshold", 0, "--merge").equals(table)  # it refuses to change an export
+
+
+def test_the_command_starts_without_torch():
+    subprocess.run([sys.executable, "-c", "import sys, kitlib.cli; sys.exit('torch' in sys.modules)"], check=True)
 
 
 def test_a_wrong_threshold_stops_it_before_any_scoring(trained, card):
