@@ -33,6 +33,7 @@ _SYSTEM_FOLDER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _BLOCK_SAMPLES = 1 << 21
+_VORBIS_BLOCK_SAMPLES = 1 << 16  # small enough that their memory is used again, and not cleared anew for each
 _RESAMPLER_RUN_UP_S = 0.05
 # Float files may hold integer-scaled samples; anything far above that would overflow the spectrogram.
 _LOUDEST = 1e6
@@ -90,7 +91,8 @@ def downmix(samples: np.ndarray) -> np.ndarray:
     if channels == 1:
         return samples[:, 0]
     by_channel = np.ascontiguousarray(samples.T)
-    mean, powers = by_channel.mean(axis=0), np.einsum("ij,ij->i", by_channel, by_channel)
+    mean = by_channel.mean(axis=0)
+    powers = np.einsum("ij,ij->i", by_channel, by_channel)
     cancel = np.einsum("i,i->", mean, mean) < _CANCELLED * powers.sum() / channels**2
     return by_channel[powers.argmax()] if cancel else mean
 
@@ -107,12 +109,23 @@ def duration(path: StrPath) -> float:
         return file.frames / file.rate
 
 
-def stream(path: StrPath, rate: int = RATE, mono: bool = True) -> Iterator[np.ndarray]:
-    """Decode a file in blocks of about a minute, each (samples,), or (samples, channels) unless `mono`."""
+def stream(path: StrPath, rate: int = RATE, mono: bool = True, vorbis_by_ffmpeg: bool = False) -> Iterator[np.ndarray]:
+    """Decode a file in blocks of up to a minute, each (samples,), or (samples, channels) unless `mono`.
+
+    FFmpeg decodes mono Vorbis in two thirds of the time, to within 1e-6. A submission must not need it.
+    """
     with open_audio(path) as file:
         resampler = soxr.ResampleStream(file.rate, rate, 1 if mono else file.channels)
-        size, decoded, total = _BLOCK_SAMPLES // file.channels, 0, 0
-        for block in map(_finite, file.blocks(0, size)):
+        size = _BLOCK_SAMPLES // file.channels
+        blocks = file.blocks(0, size)
+        place = Path(path).absolute()
+        if vorbis_by_ffmpeg and file.is_mono_vorbis and str(place).isprintable():  # FFmpeg's filters take only UTF-8
+            from kitlib.files.ffmpeg import vorbis_blocks
+
+            size = _VORBIS_BLOCK_SAMPLES
+            blocks = vorbis_blocks(place, file.frames, size)
+        decoded = total = 0
+        for block in map(_finite, blocks):
             decoded += len(block)
             block = downmix(block) if mono else block
             if file.rate != rate:
@@ -136,13 +149,16 @@ def read_excerpt(path: StrPath, start_s: float, length_s: float, mono: bool = Tr
 
     It is that slice of `load`: shorter than `length_s` where the file ends, and empty past its end.
     """
-    first, length = round(start_s * RATE), round(length_s * RATE)
+    first = round(start_s * RATE)
+    length = round(length_s * RATE)
     with open_audio(path) as file:
-        rate, samples = file.rate, np.zeros((0, file.channels), np.float32)
+        rate = file.rate
+        samples = np.zeros((0, file.channels), np.float32)
         margin = 0 if rate == RATE else round(_RESAMPLER_RUN_UP_S * RATE)
         # Start on a sample that both rates share.
         lead = min(first, margin + (first - margin) % (RATE // math.gcd(rate, RATE)))
-        start, frames = (first - lead) * rate // RATE, math.ceil((lead + length + margin) * rate / RATE)
+        start = (first - lead) * rate // RATE
+        frames = math.ceil((lead + length + margin) * rate / RATE)
         if start < file.frames and frames:
             samples = _finite(next(file.blocks(start, frames)))
     if rate != RATE:

@@ -13,10 +13,15 @@ import soundfile
 from kitlib.base.errors import AudioError
 from kitlib.files.storage import StrPath
 
-MIN_RATE, MAX_RATE, MAX_CHANNELS, MAX_HOURS = 4_000, 768_000, 64, 48
+MIN_RATE = 4_000
+MAX_RATE = 768_000
+MAX_CHANNELS = 64
+MAX_HOURS = 48
 # libsndfile lands on the wrong sample inside the last Ogg page, which holds at most 255 packets of 1024 samples.
-_PAGE_FRAMES, _PAGE_BYTES = 255 * 1024, 1 << 16
-_WAV, _UNKNOWN = ("WAV", "WAVEX", "RF64"), 2**63 - 1
+_PAGE_FRAMES = 255 * 1024
+_PAGE_BYTES = 1 << 16
+_WAV = ("WAV", "WAVEX", "RF64")
+_UNKNOWN_LENGTH = 2**63 - 1
 # What may follow a WAV's samples and a byte of padding: nothing, a tag, or a chunk of under 16 MB.
 _METADATA = re.compile(rb".?(\Z|TAG|ID3[\2-\4]|APETAGEX|[A-Za-z_][\w ]{3}...\0)", re.DOTALL)
 
@@ -28,6 +33,7 @@ class Decoder(Protocol):
     channels: int
     frames: int
     most_lost_s: float  # a file that decodes to this much less is damaged
+    is_mono_vorbis: bool  # in a whole Ogg file
 
     def blocks(self, start: int, size: int) -> Iterator[np.ndarray]:
         """Float32 (`size`, channels), from frame `start` on. The last block is shorter, and may be empty."""
@@ -37,7 +43,11 @@ class _Libsndfile:
     most_lost_s = 0.1  # it skips damaged Ogg pages without a word, which shifts all later times
 
     def __init__(self, file: soundfile.SoundFile) -> None:
-        self.file, self.rate, self.channels, self.frames = file, file.samplerate, file.channels, file.frames
+        self.file = file
+        self.rate = file.samplerate
+        self.channels = file.channels
+        self.frames = file.frames
+        self.is_mono_vorbis = file.subtype == "VORBIS" and file.channels == 1
 
     def blocks(self, start: int, size: int) -> Iterator[np.ndarray]:
         landing = max(0, min(start, self.frames - _PAGE_FRAMES)) if self.file.format == "OGG" else start
@@ -82,7 +92,9 @@ def open_audio(path: StrPath) -> Iterator[Decoder]:
 
 
 def _choose(path: StrPath, raw: BinaryIO, stack: ExitStack) -> Decoder:
-    head, size, kind = raw.read(28), raw.seek(0, os.SEEK_END), ""
+    head = raw.read(28)
+    size = raw.seek(0, os.SEEK_END)
+    kind = ""
     stale = head.startswith(b"BW64") and int.from_bytes(head[20:], "little") + 8 < size  # libsndfile knows no BW64
     if head.startswith(b"OggS") and _last_serial(raw, size) not in (b"", head[14:18]):
         raise AudioError(path, "it chains several Ogg streams, whose times start anew. Convert it")
@@ -92,7 +104,7 @@ def _choose(path: StrPath, raw: BinaryIO, stack: ExitStack) -> Decoder:
         file = stack.enter_context(_Forward(os.dup(raw.fileno())))
         kind = file.format
         stale = kind in _WAV and _has_more_samples(file, raw)
-        if kind in (*_WAV, "OGG", "AIFF") and not stale and 0 < file.frames < _UNKNOWN:
+        if kind in (*_WAV, "OGG", "AIFF") and not stale and 0 < file.frames < _UNKNOWN_LENGTH:
             return _Libsndfile(file)
     from kitlib.files.ffmpeg import FFmpeg, Source  # a competition's files never need it
 

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
+import av.filter
 import numpy as np
 
 from kitlib.base.errors import AudioError
@@ -14,7 +15,8 @@ from kitlib.files.storage import file_version
 
 Stream = Any  # PyAV's AudioStream, whose annotations leave its container and time base open
 _RUN_UP_S = 0.5  # after a seek, lossy codecs need the bits that earlier packets hold for later ones
-_JITTER_S, _LONGEST_GAP_S = 0.05, 1
+_JITTER_S = 0.05
+_LONGEST_GAP_S = 1
 _MOST_STRAYS = 10  # packets at another rate: damage can look like a few
 # PyAV 19, which needs Python 3.12, always takes tags that are not UTF-8, and has no such option.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
@@ -30,21 +32,43 @@ class FFmpeg:
     """The first audio stream of a file, as a `Decoder`."""
 
     most_lost_s: float = _LONGEST_GAP_S
+    is_mono_vorbis = False
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.rate, self.channels, self.frames = _measure(source, tuple(file_version(source.path)))
 
     def blocks(self, start: int, size: int) -> Iterator[np.ndarray]:
-        held, count = [np.zeros((0, self.channels), np.float32)], 0
+        held = [np.zeros((0, self.channels), np.float32)]
+        count = 0
         for position, samples in _pieces(self.source, start, self.rate, self.channels):
             held.append(samples[max(0, start - position) :])
             count += len(held[-1])
             while count >= size:
                 block, rest = np.split(np.concatenate(held), [size])
-                held, count = [rest], len(rest)
+                held = [rest]
+                count = len(rest)
                 yield block
         yield np.concatenate(held)
+
+
+def vorbis_blocks(path: Path, frames: int, size: int) -> Iterator[np.ndarray]:
+    """`Decoder.blocks` of a whole mono Ogg file. A filter graph decodes it with no Python for each packet."""
+    graph = av.filter.Graph()
+    try:
+        graph.link_nodes(
+            graph.add("amovie", filename=str(path), format_name="ogg", dec_threads="1"),
+            graph.add("atrim", end_sample=str(frames)),  # FFmpeg keeps the padding of a file of one page
+            graph.add("asetnsamples", n=str(size), pad="0"),
+            graph.add("abuffersink"),
+        ).configure()
+        while len(block := _samples(cast(av.AudioFrame, graph.pull()), 1)) == size:
+            yield block
+        yield block
+    except av.EOFError:
+        yield np.zeros((0, 1), np.float32)
+    except av.FFmpegError as error:
+        raise AudioError(path, f"not readable as audio ({error.strerror})") from error
 
 
 @contextmanager
@@ -88,11 +112,13 @@ def _measure(source: Source, version: tuple) -> tuple[int, int, int]:
 def _pieces(source: Source, start: int, rate: int, channels: int) -> Iterator[tuple[int, np.ndarray]]:
     """Adjoining pieces from frame `start` or earlier on: the position of each, and its (frames, channels) samples."""
     seek_s = start / rate - _RUN_UP_S
-    position, strays = None if seek_s > 0 else 0, 0
+    position = None if seek_s > 0 else 0
+    strays = 0
     with _open(source, seek_s) as stream:
         for frame in _frames(stream):
             if frame.rate != rate:
-                if (strays := strays + 1) > _MOST_STRAYS:
+                strays += 1
+                if strays > _MOST_STRAYS:
                     raise AudioError(source.path, "its rate changes midway. Convert it")
                 continue
             stamp = _position(stream, frame.pts or 0, rate)

@@ -1,7 +1,8 @@
 """From files to a table of clips and their features: cutting, noisy copies, threads and the cache."""
 
+import math
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from scipy import fft
 
 from kitlib.base.parallel import for_each_file
 from kitlib.files import audio
-from kitlib.files.cache import Cache
+from kitlib.files.cache import Arrays, Cache
 from kitlib.files.storage import StrPath, file_version
 from kitlib.presence.embeddings import EmbeddingFeatures
 from kitlib.presence.features import ClipFeatures
@@ -20,18 +21,29 @@ Features = ClipFeatures | EmbeddingFeatures
 CLIP_S = 5
 SHORTEST_TAIL_S = 2
 _COLUMNS = ["start", "end", "duration", "copy"]
+# Drawing new noise for a copy would take as long as its features. Each takes a stretch of this instead.
+_NOISE = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
 
 
 def noisy_copy(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(samples,) with one of: white noise of deviation 0.001 to 0.015, or white or coloured noise at 5 to 40 dB SNR."""
     kind = rng.choice(["fixed", "white", "coloured"])
-    noise = rng.standard_normal(len(clip), np.float32)
+    noise = audio.loop(_NOISE[rng.integers(len(_NOISE) // 2) :], len(clip))
     if kind == "fixed":
         return clip + rng.uniform(0.001, 0.015) * noise
     if kind == "coloured":  # a slope of -6 to 6 dB per octave, from a filter of 128 taps
         taps = fft.fftshift(fft.irfft(np.arange(65).clip(1) ** rng.uniform(-1, 1)))
         noise = np.convolve(noise, taps.astype(np.float32))[64 : 64 + len(clip)]
     return clip + noise * np.sqrt(np.mean(clip**2) / np.mean(noise**2)) * 10 ** (-rng.uniform(5, 40) / 20)
+
+
+def clip_starts(paths: Collection[str]) -> pd.DataFrame:
+    """`path` and `start` of the 5 s clips of these files, from their headers."""
+    rows = []
+    for path, seconds in for_each_file(audio.duration, paths, "Opening"):
+        count = max(1, math.ceil((seconds - SHORTEST_TAIL_S) / CLIP_S))
+        rows += [(path, CLIP_S * number) for number in range(count)]
+    return pd.DataFrame(rows, columns=["path", "start"])
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ class Extractor:
         self,
         paths: Iterable[StrPath],
         work_dir: StrPath | None = None,
-        starts: Mapping[str, list[float]] | None = None,
+        starts: Mapping[str, list[int]] | None = None,
         failures: dict[str, str] | None = None,
     ) -> pd.DataFrame:
         """A row per clip and copy: `path`, `start`, `end`, the file's `duration` (seconds), `copy` and the features.
@@ -56,50 +68,58 @@ class Extractor:
         A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
         cache = Cache(work_dir, "presence")
-        columns = _COLUMNS + self.features.columns
-        settings = [self.features.to_json(), self.whole_s, self.copies, self.seed]
 
         def rows(path: str) -> np.ndarray:
-            wanted = starts[path] if starts else None
-            key = [file_version(path), wanted, settings]
-            return cache.get(key, lambda: {"rows": self._file(path, wanted)})["rows"]
+            return self._cached_rows(cache, path, starts[path] if starts else None)
 
         found = dict(for_each_file(rows, dict.fromkeys(map(str, paths)), "Features", failures))
-        values = np.vstack([np.empty((0, len(columns)), np.float32), *found.values()])
-        table = pd.DataFrame(values, columns=columns)
+        columns = _COLUMNS + self.features.columns
+        table = pd.DataFrame(np.vstack([np.empty((0, len(columns)), np.float32), *found.values()]), columns=columns)
         table[_COLUMNS] = table[_COLUMNS].astype(float).round(3)
         return table.assign(path=pd.Series([path for path in found for _ in found[path]], dtype=object))
 
-    def _file(self, path: str, starts: list[float] | None) -> np.ndarray:
-        """One file's rows. Only a block of its audio is in memory at a time."""
-        rate = self.features.rate
-        size = CLIP_S * self.features.rate
-        rows = []
-        rest = np.empty(0, np.float32)
-        done = 0
-        for block in audio.stream(path, rate):
-            rest = np.concatenate([rest, block])
-            if len(rest) >= size and done + len(rest) > self.whole_s * rate:
-                clips, rest = np.split(rest, [len(rest) // size * size])
-                rows += self._rows(path, clips.reshape(-1, size), done / rate, starts)
-                done += len(clips)
-        if not done and len(rest) <= max(self.whole_s, SHORTEST_TAIL_S) * rate:  # every file has a clip
-            rows += self._rows(path, rest[None], 0, starts)
-        elif len(rest) > SHORTEST_TAIL_S * rate:
-            rows += self._rows(path, np.pad(rest, (0, size - len(rest)))[None], done / rate, starts)
-        table = np.array(rows, np.float32)
-        duration = (done + len(rest)) / rate
-        table[:, 1] = np.minimum(table[:, 1], duration)
-        table[:, 2] = duration
-        return table
+    def _cached_rows(self, cache: Cache, path: str, starts: list[int] | None) -> np.ndarray:
+        """All of a file's clips are stored beside those that are asked for, so its strong labels need no decoding."""
+        keys = [[file_version(path), self.features.to_json(), self.whole_s]]
+        if self.copies or starts:
+            keys.append([keys[0], starts, self.copies, self.seed])
 
-    def _rows(self, path: str, clips: np.ndarray, first_s: float, starts: list[float] | None) -> list[list[float]]:
-        batch = []
-        times = []
-        for start, clip in zip(first_s + CLIP_S * np.arange(len(clips)), clips):
-            if starts is None or start in starts:
+        def compute(missing: list[int]) -> list[Arrays]:
+            rows = self._rows(path, starts)
+            originals = rows[rows[:, _COLUMNS.index("copy")] == 0]
+            asked = rows[np.isin(rows[:, _COLUMNS.index("start")], starts)] if starts else rows
+            return [{"rows": asked if number else originals} for number in missing]
+
+        return cache.get_many(keys, compute)[-1]["rows"]
+
+    def _rows(self, path: str, starts: list[int] | None) -> np.ndarray:
+        """Of all of a file's clips, and of the copies of those at `starts`."""
+        duration = audio.duration(path)
+        rows = []
+        for start, clip in self._cut(path):
+            versions = [clip]
+            if self.copies and (starts is None or start in starts):
                 # Seeded by name and time, so that a copy depends on neither its folder nor the other files.
-                rng = np.random.default_rng([self.seed, zlib.crc32(ascii(Path(path).name).encode()), int(start)])
-                batch += [clip, *(noisy_copy(clip, rng) for _ in range(self.copies))]
-                times += [[start, start + len(clip) / self.features.rate, 0, copy] for copy in range(self.copies + 1)]
-        return [time + row for time, row in zip(times, self.features(np.stack(batch)).tolist())] if batch else []
+                rng = np.random.default_rng([self.seed, zlib.crc32(ascii(Path(path).name).encode()), start])
+                versions += [noisy_copy(clip, rng) for _ in range(self.copies)]
+            end = min(start + len(clip) / self.features.rate, duration)
+            features = self.features(np.stack(versions)).tolist()
+            rows += [[start, end, duration, copy, *values] for copy, values in enumerate(features)]
+        return np.array(rows, np.float32)
+
+    def _cut(self, path: str) -> Iterator[tuple[int, np.ndarray]]:
+        """Each clip's start in seconds, and its samples. Only a block of the audio is in memory at a time."""
+        rate = self.features.rate
+        size = CLIP_S * rate
+        start = 0
+        rest = np.empty(0, np.float32)
+        for block in audio.stream(path, rate, vorbis_by_ffmpeg=True):
+            rest = np.concatenate([rest, block])
+            while len(rest) >= size and start + len(rest) / rate > self.whole_s:
+                yield start, rest[:size]
+                rest = rest[size:]
+                start += CLIP_S
+        if not start and len(rest) <= max(self.whole_s, SHORTEST_TAIL_S) * rate:  # every file has a clip
+            yield 0, rest
+        elif len(rest) > SHORTEST_TAIL_S * rate:
+            yield start, np.pad(rest, (0, size - len(rest)))

@@ -36,8 +36,9 @@ def propose_bird_free(labels: pd.DataFrame, competition: Competition, folder: St
     alone = competition.recordings[competition.recordings["secondary_labels"].map(len) == 0]
     sources = dict(zip(alone["filename"], alone["path"]))
     ranked = labels.sort_values("probability", kind="stable")
-    ranked = ranked[ranked.duplicated("file", keep="last") & ranked["file"].isin(sources)]
-    ranked = ranked[(ranked["probability"] < _BIRD_FREE_BELOW) & (ranked["end"] - ranked["start"] == CLIP_S)]
+    is_best = ~ranked.duplicated("file", keep="last")
+    is_whole = ranked["end"] - ranked["start"] == CLIP_S
+    ranked = ranked[~is_best & is_whole & ranked["file"].isin(sources) & (ranked["probability"] < _BIRD_FREE_BELOW)]
     written: dict[str, tuple] = {}
     with atomic_folder(folder, "proposals") as scratch:
         for row in ranked.drop_duplicates("file")[COLUMNS].itertuples(index=False):
@@ -45,7 +46,7 @@ def propose_bird_free(labels: pd.DataFrame, competition: Competition, folder: St
                 break
             name = f"{Path(row.file).stem}__{row.start:.0f}s.flac"
             samples = audio.read_excerpt(sources[row.file], row.start, CLIP_S)
-            if name not in written and samples.std() > 1e-4:
+            if name not in written and samples.std() > audio.SILENT_PEAK:
                 soundfile.write(scratch / name, samples.clip(-1, 1), audio.RATE)
                 written[name] = (*row, str(Path(folder, name)))
         write_manifest(scratch, "proposals", {"about": "Model-labelled as bird-free. Listen before you use them."})

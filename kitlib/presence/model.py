@@ -42,8 +42,14 @@ class Classifier(NamedTuple):
 
     @classmethod
     def of(cls, fitted: Any, trained_on: tuple[str, ...]) -> "Classifier":
-        trees = isinstance(fitted, xgboost.XGBModel)
-        return cls(fitted.get_booster() if trees else np.append(fitted.coef_, fitted.intercept_).tolist(), trained_on)
+        if isinstance(fitted, xgboost.XGBModel):
+            return cls(fitted.get_booster(), trained_on)
+        return cls(np.append(fitted.coef_, fitted.intercept_).tolist(), trained_on)
+
+    def to_bytes(self) -> bytes | bytearray:
+        if isinstance(self.parameters, list):
+            return json.dumps(self.parameters).encode()
+        return self.parameters.save_raw("json")
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """(clips, features) to (clips,) probabilities."""
@@ -84,17 +90,16 @@ class PresenceModel:
         """Replace `folder` with all iterates, and with each of `tables` as `<name>.csv`."""
         with atomic_folder(folder, "presence") as scratch:
             entries = {}
-            for name, (parameters, trained_on) in self.iterates.items():
+            for name, classifier in self.iterates.items():
                 path = scratch / _file_name(name, self.keep)
-                path.write_bytes(
-                    json.dumps(parameters).encode() if isinstance(parameters, list) else parameters.save_raw("json")
-                )
-                entries[name] = {"trained_on": trained_on, "sha256": file_digest(path)}
+                path.write_bytes(classifier.to_bytes())
+                entries[name] = {"trained_on": classifier.trained_on, "sha256": file_digest(path)}
             for name, table in (tables or {}).items():
                 write_table(table, scratch / f"{name}.csv")
             if isinstance(self.features, EmbeddingFeatures):  # so that the model outlives the run
                 shutil.copyfile(self.features.network.path, scratch / _NETWORK)
-            about = {"features": self.features.columns, "keep": self.keep, **entries.pop(self.keep), "others": entries}
+            kept = entries.pop(self.keep)
+            about = {"features": self.features.columns, "keep": self.keep, **kept, "others": entries}
             write_manifest(scratch, "presence", self.features.to_json() | about)
 
     @classmethod

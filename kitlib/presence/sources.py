@@ -27,16 +27,19 @@ def open_sources(
 
     No `presence_dirs` means synthetic sets. Beside sets that were named, the demo counts only if it is named too.
     """
-    sets, others = ([path for path in map(input_path, places) if path] for places in (presence_dirs, competition_dirs))
+    sets = [path for path in map(input_path, presence_dirs) if path]
+    others = [path for path in map(input_path, competition_dirs) if path]
     for place in sets + others:
         refuse_inside(work, place)
     if not sets and not competition.synthetic and (work / "presence").exists():
         raise KitError(f"Set presence_dirs: a model of synthetic sets would replace the one in {work / 'presence'}.")
-    named = {folder.resolve(): folder for folder in others}
-    listed = named.pop(competition.folder.resolve(), None)
-    first = [competition] if listed or not (sets and competition.synthetic) else []
     labelled = read_labelled(sets or [make_synthetic_sets(mounts.scratch(work / "demo-presence"))])
-    return labelled, first + [read_competition(folder) for folder in named.values()]
+    named = {folder.resolve(): folder for folder in others}
+    is_named = named.pop(competition.folder.resolve(), None)
+    further = [read_competition(folder) for folder in named.values()]
+    if sets and competition.synthetic and not is_named:
+        return labelled, further
+    return labelled, [competition, *further]
 
 
 def read_labelled(places: Iterable[StrPath]) -> pd.DataFrame:
@@ -66,11 +69,11 @@ def _is_label_table(path: Path) -> bool:
 
 def _read_dcase(path: Path) -> pd.DataFrame:
     table = read_table(path, ["itemid", "hasbird"])
-    files = defaultdict(list)
     if table.empty:
         raise KitError(f"{path} has no rows.")
     labels = pd.to_numeric(table["hasbird"].str.lower().str.replace(",", ".").replace(_ANSWERS), errors="coerce")
     refuse_cells(table, "hasbird", ~labels.isin([0, 1]), "is neither 0 nor 1")
+    files = defaultdict(list)
     for file in audio.audio_in(path.parent.resolve()):
         for name in (file.stem, file.name):
             files[name].append(str(file))

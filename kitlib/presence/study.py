@@ -18,7 +18,7 @@ from kitlib.base.errors import KitError, check_choice, listing, listing_causes
 from kitlib.base.parallel import in_threads
 from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath
-from kitlib.presence.clips import Extractor
+from kitlib.presence.clips import Extractor, clip_starts
 from kitlib.presence.model import Classifier, PresenceModel
 from kitlib.presence.settings import LEARNERS, Settings
 from kitlib.presence.sources import weak_labels
@@ -35,47 +35,58 @@ LONGEST_LABELLED_S = 600
 class Fit(NamedTuple):
     classifier: Any
     rows: np.ndarray  # what it was trained on
+    on_training: dict[str, float]  # its `measure` there
 
 
-Trials = dict[tuple[str, str], list[tuple[Fit, np.ndarray]]]  # by protocol and test set: each split's fit and test rows
+Splits = list[tuple[Fit, np.ndarray]]  # each split's fit and test rows
+Trials = dict[str, Splits]  # by the name of the test set
 
 
 def gather_clips(
     labelled: pd.DataFrame, competitions: Sequence[Competition], settings: Settings, work_dir: StrPath | None = None
 ) -> pd.DataFrame:
     """A seeded sample of clips with their copies. `given` tells a labelled set's label from a recording's weak one."""
+    clips = _labelled_clips(labelled, settings, work_dir).assign(given=True, species="")
+    if not competitions:
+        return clips
+    recordings = pd.concat(map(weak_labels, competitions)).drop_duplicates("path", ignore_index=True)
+    chosen = _capped(clip_starts(list(_capped(recordings, settings)["path"])), settings)
+    starts = chosen.groupby("path", sort=False)["start"].agg(list).to_dict()
+    pool = Extractor(settings.features, 0, settings.copies, settings.seed)(starts, work_dir, starts)
+    return pd.concat([clips, pool.merge(recordings, on="path").assign(given=False)], ignore_index=True)
 
-    def capped(table: pd.DataFrame) -> pd.DataFrame:
-        return table.sample(min(len(table), settings.max_clips), random_state=settings.seed).sort_index()
 
-    features = settings.features
-    noise = (settings.copies, settings.seed)
-    failures = dict[str, str]()
-    chosen = capped(labelled)
-    clips = Extractor(features, LONGEST_LABELLED_S, *noise)(chosen["path"], work_dir, failures=failures)
-    if lost := set(chosen["dataset"]) - set(chosen["dataset"][~chosen["path"].isin(list(failures))]):
+def _labelled_clips(labelled: pd.DataFrame, settings: Settings, work_dir: StrPath | None) -> pd.DataFrame:
+    chosen = _capped(labelled, settings)
+    failures: dict[str, str] = {}
+    extract = Extractor(settings.features, LONGEST_LABELLED_S, settings.copies, settings.seed)
+    clips = extract(chosen["path"], work_dir, failures=failures).merge(labelled, on="path")
+    if lost := set(chosen["dataset"]) - set(clips["dataset"]):
         raise KitError(f"No clip of the set {listing(sorted(lost))} could be read: {listing_causes(failures)}")
     if too_long := sorted(set(clips["path"][clips["start"] > 0])):
         raise KitError(f"A labelled clip may last up to {LONGEST_LABELLED_S} s. Longer: {listing(too_long)}.")
-    clips = clips.merge(labelled, on="path").assign(given=True, species="")
-    if competitions:
-        recordings = pd.concat(map(weak_labels, competitions)).drop_duplicates("path", ignore_index=True)
-        chosen = capped(Extractor(features)(capped(recordings)["path"], work_dir))
-        starts = chosen.groupby("path", sort=False)["start"].agg(list).to_dict()
-        pool = Extractor(features, 0, *noise)(starts, work_dir, starts).merge(recordings, on="path")
-        clips = pd.concat([clips, pool.assign(given=False)], ignore_index=True) if starts else clips
     return clips
 
 
+def _capped(table: pd.DataFrame, settings: Settings) -> pd.DataFrame:
+    return table.sample(min(len(table), settings.max_clips), random_state=settings.seed).sort_index()
+
+
 def measure(truth: np.ndarray, probability: np.ndarray) -> dict[str, float]:
-    """Accuracy, precision and recall at 0.5, and AUROC. What is undefined, such as AUROC on one class, is NaN."""
-    if not len(truth):
-        return dict.fromkeys(["accuracy", "precision", "recall", "auroc"], np.nan)
+    """Accuracy, precision and recall at 0.5, AUROC, and the number of clips. What is undefined is NaN."""
     said = probability > 0.5
     bird = truth == 1
-    precision, recall, *_ = metrics.precision_recall_fscore_support(bird, said, average="binary", zero_division=np.nan)
-    auroc = metrics.roc_auc_score(bird, probability) if 0 < bird.sum() < len(bird) else np.nan
-    return {"accuracy": metrics.accuracy_score(bird, said), "precision": precision, "recall": recall, "auroc": auroc}
+    return {
+        "accuracy": _share(said == bird),
+        "precision": _share(bird[said]),
+        "recall": _share(said[bird]),
+        "auroc": metrics.roc_auc_score(bird, probability) if 0 < bird.sum() < len(bird) else np.nan,
+        "clips": len(truth),
+    }
+
+
+def _share(mask: np.ndarray) -> float:
+    return mask.mean() if len(mask) else np.nan
 
 
 class Study:
@@ -96,28 +107,36 @@ class Study:
     def _among(self, column: str, values: Iterable[str]) -> np.ndarray:
         return self.clips[column].isin(values).to_numpy()
 
+    def _has_both_classes(self, rows: np.ndarray) -> bool:
+        return 0 < self.y[rows].sum() < rows.sum()
+
     def _fit(self, rows: np.ndarray, trees: int, depth: int, learner: str = "xgboost") -> Fit:
-        if len(set(self.y[rows])) < 2:
+        if not self._has_both_classes(rows):
             raise KitError("A split left only one class to train on. Each class needs clips in several groups.")
         if self.settings.embeddings:  # on a thousand dimensions, trees are far slower and no better
-            return Fit(LogisticRegression(max_iter=1000).fit(self.x[rows], self.y[rows]), rows)
-        classifier = LEARNERS[learner](n_estimators=trees, max_depth=depth, random_state=self.settings.seed)
-        return Fit(classifier.fit(self.x[rows], self.y[rows]), rows)
+            classifier = LogisticRegression(max_iter=1000)
+        else:
+            classifier = LEARNERS[learner](n_estimators=trees, max_depth=depth, random_state=self.settings.seed)
+        classifier.fit(self.x[rows], self.y[rows])
+        return Fit(classifier, rows, measure(*self._outcome(classifier, rows)))
 
-    def _probability(self, fit: Fit, rows: np.ndarray) -> np.ndarray:
-        return fit.classifier.predict_proba(self.x[rows])[:, 1] if rows.any() else np.empty(0)
+    def _outcome(self, classifier: Any, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels of some rows, and their probabilities."""
+        return self.y[rows], classifier.predict_proba(self.x[rows])[:, 1] if rows.any() else np.empty(0)
 
     def select(self, teacher: Fit, stage: int) -> np.ndarray:
         """The competition rows that the second (`stage` 1) or third (2) iterate keeps. Copies follow their clip."""
-        likely = self._probability(teacher, self.original) > self.settings.thresholds[stage - 1]
+        _, probability = self._outcome(teacher.classifier, self.original)
+        clip_of_row = self.original.cumsum() - 1
+        likely = probability[clip_of_row] > self.settings.thresholds[stage - 1]
         short = self.clips["duration"].to_numpy() <= self.settings.short_s[stage - 1]
-        return ~self.given & (likely[self.original.cumsum() - 1] | short | (self.y == 0))
+        return ~self.given & (likely | short | (self.y == 0))
 
     def iterate(self, held_out: np.ndarray) -> list[Fit]:
         """The three iterates, none of which sees the rows `held_out`."""
         fits: list[Fit] = []
         for stage, (trees, depth) in enumerate(zip(self.settings.trees, self.settings.depths)):
-            rows = self.given | self.select(fits[-1], stage) if fits else self.given & self.original
+            rows = (self.given | self.select(fits[-1], stage)) if stage else (self.given & self.original)
             fits.append(self._fit(rows & ~held_out, trees, depth))
         return fits
 
@@ -157,38 +176,38 @@ class Study:
         names = self.clips["dataset"][~self.given].unique()
         return {name: self._without(self._among("dataset", [name])) for name in names if len(names) > 1}
 
-    def _on_given_labels(self, stage: int) -> Trials:
+    def _on_held_out_groups(self, stage: int) -> Trials:
         splits = self._by_group[: self.settings.repeats[stage]]
-        trials = {
-            (HEADLINE, name): [(fits[stage], held & rows & self.original) for held, fits in splits]
-            for name, rows in {**({"all sets": self.given} if len(self.sets) > 1 else {}), **self.sets}.items()
+        tests = {"all sets": self.given, **self.sets} if len(self.sets) > 1 else self.sets
+        return {
+            name: [(fits[stage], held & rows & self.original) for held, fits in splits] for name, rows in tests.items()
         }
-        for name, fits in self._by_set.items():
-            trials[LEFT_OUT, name] = [(fits[stage], self.sets[name] & self.original)]
-        return trials
 
-    def _score(self, trials: Sequence[tuple[Fit, np.ndarray]]) -> dict[str, float]:
-        """Means over (fit, test rows) pairs."""
-        table = pd.DataFrame(
-            {
-                f"{part}_{name}": value
-                for part, rows in (("test", test), ("train", fit.rows))
-                for name, value in {**measure(self.y[rows], self._probability(fit, rows)), "clips": rows.sum()}.items()
-            }
-            for fit, test in trials
-        )
-        return {**table.mean(), "test_auroc_std": table["test_auroc"].std(), "splits": len(trials)}
+    def _on_sets_left_out(self, stage: int) -> Trials:
+        return {name: [(fits[stage], self.sets[name] & self.original)] for name, fits in self._by_set.items()}
 
-    def _report(self, iterate: str, trials: Trials) -> pd.DataFrame:
-        for (protocol, name), [(fit, test), *_] in trials.items():
-            parts = {f"{protocol}: {name}": test, **({"training": fit.rows} if protocol == HEADLINE else {})}
-            for label, rows in parts.items():
-                if len(set(self.y[rows])) == 2:
-                    self.curves[iterate][label] = metrics.roc_curve(self.y[rows], self._probability(fit, rows))[:2]
-        return pd.DataFrame(
-            {"iterate": iterate, "protocol": protocol, "tested_on": name, **self._score(pairs)}
-            for (protocol, name), pairs in trials.items()
-        )
+    def _score(self, splits: Splits) -> dict[str, float]:
+        """Means over the splits."""
+        test = pd.DataFrame(measure(*self._outcome(fit.classifier, rows)) for fit, rows in splits)
+        train = pd.DataFrame(fit.on_training for fit, _ in splits)
+        means = {**test.mean().add_prefix("test_"), **train.mean().add_prefix("train_")}
+        return means | {"test_auroc_std": test["auroc"].std(), "splits": len(splits)}
+
+    def _report(self, iterate: str, by_protocol: dict[str, Trials]) -> pd.DataFrame:
+        """A row of scores for each protocol and test set. The first split of each leaves its ROC curve."""
+        rows = []
+        for protocol, trials in by_protocol.items():
+            for name, splits in trials.items():
+                rows.append({"iterate": iterate, "protocol": protocol, "tested_on": name, **self._score(splits)})
+                fit, test = splits[0]
+                self._keep_curve(iterate, f"{protocol}: {name}", fit, test)
+                if protocol == HEADLINE and "training" not in self.curves[iterate]:
+                    self._keep_curve(iterate, "training", fit, fit.rows)
+        return pd.DataFrame(rows)
+
+    def _keep_curve(self, iterate: str, label: str, fit: Fit, rows: np.ndarray) -> None:
+        if self._has_both_classes(rows):
+            self.curves[iterate][label] = metrics.roc_curve(*self._outcome(fit.classifier, rows))[:2]
 
     def grid(self, iterate: str) -> pd.DataFrame:
         """Every learner and size for the first or second iterate, on held-out groups. It chooses nothing."""
@@ -222,10 +241,13 @@ class Study:
             test = np.random.default_rng([settings.seed, repeat]).random(len(self.y)) < TEST_SHARE
             return self._fit(everything & ~test, settings.trees[stage], settings.depths[stage]), everything & test
 
-        trials = self._on_given_labels(stage)
         name = "random rows, with copies and self-made labels" if stage else "random clips"
-        trials[CARD, name] = list(in_threads(at_random, range(settings.repeats[stage]), "Fitting splits"))
-        return self._report(iterate, trials)
+        by_protocol = {
+            HEADLINE: self._on_held_out_groups(stage),
+            LEFT_OUT: self._on_sets_left_out(stage),
+            CARD: {name: list(in_threads(at_random, range(settings.repeats[stage]), "Fitting splits"))},
+        }
+        return self._report(iterate, by_protocol)
 
     def last_check(self, species: Sequence[str] = ()) -> pd.DataFrame:
         """The third iterate without each competition (if there are several), and without `species`, tested on them.
@@ -240,10 +262,10 @@ class Study:
             rows = self._among("species", names)
             parts[f"{len(names)} species"] = rows, self._without(rows)
         trials = {
-            (CARD_CHECK, f"{name}, self-made labels"): [(third, rows & self.original & self.select(second, 2))]
+            f"{name}, self-made labels": [(third, rows & self.original & self.select(second, 2))]
             for name, (rows, (_, second, third)) in parts.items()
         }
-        return self._report("third", trials)
+        return self._report("third", {CARD_CHECK: trials})
 
     def ranking(self) -> pd.Series:
         """Each iterate's mean AUROC on given labels, the best first.
@@ -253,8 +275,8 @@ class Study:
         protocol = LEFT_OUT if self._by_set else HEADLINE
         means = {}
         for stage, name in enumerate(ITERATES):
-            trials = [pair for key, pairs in self._on_given_labels(stage).items() if protocol in key for pair in pairs]
-            means[name] = self._score(trials)["test_auroc"]
+            trials = self._on_sets_left_out(stage) or self._on_held_out_groups(stage)
+            means[name] = self._score(list(itertools.chain(*trials.values())))["test_auroc"]
         return pd.Series(means, name=f"AUROC, {protocol}").sort_values(ascending=False, kind="stable")
 
     def model(self, keep: str = "best") -> PresenceModel:
@@ -264,8 +286,6 @@ class Study:
         """
         fits = dict(zip(ITERATES, self.final))
         fits |= {f"without-{name}": third for name, (*_, third) in self._by_competition.items()}
-        iterates = {
-            name: Classifier.of(classifier, tuple(self.clips["dataset"][rows].unique()))
-            for name, (classifier, rows) in fits.items()
-        }
+        sets = self.clips["dataset"]
+        iterates = {name: Classifier.of(fit.classifier, tuple(sets[fit.rows].unique())) for name, fit in fits.items()}
         return PresenceModel(iterates, self.ranking().index[0] if keep == "best" else keep, self.settings.features)

@@ -311,6 +311,20 @@ def test_a_competitions_files_are_read_without_ffmpeg(save):
     subprocess.run([sys.executable, "-c", code, *paths], check=True)
 
 
+@pytest.mark.parametrize(("seconds", "channels"), [(0.01, 1), (2, 1), (2.7, 1), (2.7, 2)])
+@pytest.mark.parametrize("name", ["a, b:c='d'[é].ogg", os.fsdecode(b"caf\xe9.ogg")], ids=["odd", "not UTF-8"])
+def test_both_vorbis_decoders_give_the_same_samples(save, monkeypatch, seconds, channels, name):
+    monkeypatch.setattr(audio, "_VORBIS_BLOCK_SAMPLES", RATE)
+    path = save(encode(noise(seconds, channels=channels), "OGG"), name)
+    blocks = list(audio.stream(path, 16_000, mono=False, vorbis_by_ffmpeg=True))
+    np.testing.assert_allclose(np.concatenate(blocks), audio.load(path, 16_000, mono=False), atol=1e-6)
+
+
+def test_both_vorbis_decoders_notice_a_damaged_page(save):
+    with pytest.raises(AudioError, match="clip.wav: .*damaged"):
+        list(audio.stream(save(replaced(encode(noise(6), "OGG"), 20_000, bytes(100))), vorbis_by_ffmpeg=True))
+
+
 def test_a_playlist_leads_to_no_address(save):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"http://127.0.0.1:{server.getsockname()[1]}/a.mp3"

@@ -100,7 +100,7 @@ def test_only_known_other_taxa_without_a_bird_behind_them_are_negatives(demo):
 
 def test_measure():
     found = measure(np.array([1, 1, 1, 0, 0]), np.array([0.9, 0.4, 0.2, 0.6, 0.1]))
-    assert found == pytest.approx({"accuracy": 2 / 5, "precision": 1 / 2, "recall": 1 / 3, "auroc": 4 / 6})
+    assert found == pytest.approx({"accuracy": 2 / 5, "precision": 1 / 2, "recall": 1 / 3, "auroc": 4 / 6, "clips": 5})
     assert np.isnan(measure(np.ones(2), np.ones(2))["auroc"])
 
 
@@ -115,7 +115,7 @@ def test_selection_follows_the_card():
     clips = pd.DataFrame(rows, columns=[names[0], "duration", "label", "copy"])
     study = Study(clips.assign(given=False, dataset="a", **dict.fromkeys(names[1:], 0)), Settings())
     for stage, kept in ((1, [1, 1, 0, 1, 0, 1]), (2, [1, 0, 0, 0, 0, 1])):
-        assert list(study.select(Fit(FirstFeature(), None), stage)) == list(np.repeat(kept, 2))
+        assert list(study.select(Fit(FirstFeature(), None, {}), stage)) == list(np.repeat(kept, 2))
 
 
 def test_held_out_clips_have_no_say_in_any_iterate(study):
@@ -197,6 +197,18 @@ def test_the_cap_is_seeded(sets, demo):
     clips = gathered(0)
     assert list(clips["given"].value_counts()) == [12, 12]
     assert clips.equals(gathered(0)) and set(clips["path"]) != set(gathered(1)["path"])
+
+
+def test_no_recording_is_decoded_twice(study, sets, demo, tmp_path, monkeypatch):
+    decoded = []
+    stream = audio.stream
+    monkeypatch.setattr(
+        audio, "stream", lambda path, *more, **named: decoded.append(path) or stream(path, *more, **named)
+    )
+    clips = gather_clips(read_labelled([sets]), [demo], Settings(max_clips=20, copies=1), tmp_path)
+    labels = strong_labels(study.model(), demo, tmp_path)
+    assert len(decoded) == len(set(decoded)) and set(clips["path"]) < set(decoded)
+    assert labels.equals(strong_labels(study.model(), demo))
 
 
 def test_save_load_and_predict(study, sets, tmp_path):

@@ -8,7 +8,7 @@ import soundfile
 
 from kitlib import KitError
 from kitlib.files import audio
-from kitlib.presence.clips import Extractor, noisy_copy
+from kitlib.presence.clips import Extractor, clip_starts, noisy_copy
 from kitlib.presence.features import ClipFeatures
 
 RATE = 16_000
@@ -77,6 +77,12 @@ def test_cutting(tmp_path, seconds, whole_s, ends):
     assert set(table["duration"]) == {seconds}
 
 
+@pytest.mark.parametrize("seconds", [0.5, 2, 2.1, 5, 7, 7.1, 10])
+def test_the_header_tells_where_the_clips_start(tmp_path, seconds):
+    paths = [str(write(tmp_path / "a.wav", noise(seconds)))]
+    assert list(clip_starts(paths)["start"]) == list(Extractor()(paths)["start"])
+
+
 def test_clips_are_cut_across_decoded_blocks_and_the_last_is_padded(tmp_path, monkeypatch):
     monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 70_001)
     samples = noise(18) * np.linspace(0, 2, 18 * RATE, dtype=np.float32)
@@ -108,12 +114,12 @@ def test_copies_depend_on_the_seed_but_not_on_the_folder_or_other_clips(tmp_path
 
 def test_the_cache_spares_decoding_until_the_file_or_the_settings_change(tmp_path, monkeypatch):
     path, cache, decoded, stream = write(tmp_path / "a.wav", noise(3)), tmp_path / "work", [], audio.stream
-    monkeypatch.setattr(audio, "stream", lambda *args: decoded.append(args) or stream(*args))
+    monkeypatch.setattr(audio, "stream", lambda *args, **options: decoded.append(args) or stream(*args, **options))
     first = Extractor()([path], cache)
     assert Extractor()([path], cache).equals(first) and len(decoded) == 1
     assert not Extractor(ClipFeatures(8000))([path], cache).equals(first)
     os.utime(write(path, noise(3, seed=1)), (1, 1))
     assert not Extractor()([path], cache).equals(first)
     (cache / "cache/presence.sqlite").write_text("not a database, but long enough to be taken for one")
-    with pytest.raises(KitError, match="presence.sqlite.*safe to delete"):
+    with pytest.raises(KitError, match="presence.sqlite is damaged.*Delete it"):
         Extractor()([path], cache)
