@@ -11,8 +11,11 @@ from kitlib.inference.postprocessing import Scores
 from kitlib.submit.workers import Workers
 
 SAFETY = 1.05  # on the projected time
-_FEW_FILES, _BENEFIT_OF_DOUBT = 8, 3
-_HUNG_FACTOR, _HUNG_AT_LEAST_S = 30, 10
+_FEW_FILES = 8
+_BENEFIT_OF_DOUBT = 3  # a slowdown of less than this may be a passing spell
+_FIRST_MEMBER_SAFETY = 1.3
+_HUNG_FACTOR = 30  # times the slowest recent file
+_HUNG_AT_LEAST_S = 10
 
 
 def pace(recent: Iterable[list[Scores]], members: int) -> np.ndarray:
@@ -20,18 +23,25 @@ def pace(recent: Iterable[list[Scores]], members: int) -> np.ndarray:
     return np.median([np.cumsum([scores.cost_s for scores in file[:members]]) for file in recent], axis=0)
 
 
+def fitting(seconds: np.ndarray, left_s: float) -> int:
+    """How many members fit into `left_s`, if the first 1, 2, ... take `seconds`."""
+    return int((seconds <= left_s).sum())
+
+
 def _affordable(recent: deque[list[Scores]], members: int, left_s: float, rounds: float) -> int:
     """How many members fit `rounds` of files into `left_s`. Dropping is final, so a slow spell must not cause it."""
     lately = pace(list(recent)[-_FEW_FILES:], members)
     usual = pace(recent, members)
-    if 1.3 * lately[0] * rounds > left_s:
+    if _FIRST_MEMBER_SAFETY * lately[0] * rounds > left_s:
         return 1  # the first member is in danger, and that is worse than losing the others
-    # Trust in the median grows as the record fills. Only a drastic slowdown is believed at once.
+    # Trust in the median grows as the record fills.
     trust = float(np.interp(len(recent), [0, recent.maxlen or 1], [1 / _BENEFIT_OF_DOUBT, SAFETY]))
-    now, later = ((SAFETY * usual * (rounds - waited) <= left_s - waited * usual[-1]).sum() for waited in (0, 2))
-    if later < now and len(recent) >= 2 * _FEW_FILES:
+    fit_now = fitting(SAFETY * usual * rounds, left_s)
+    fit_later = fitting(SAFETY * usual * (rounds - 2), left_s - 2 * usual[-1])  # after two more rounds with all
+    if fit_later < fit_now and len(recent) >= 2 * _FEW_FILES:
         trust = SAFETY  # doubting for longer would cost one more member
-    return max(1, int((np.maximum(trust * usual, lately / _BENEFIT_OF_DOUBT) * rounds <= left_s).sum()))
+    believed = np.maximum(trust * usual, lately / _BENEFIT_OF_DOUBT)  # a drastic slowdown counts at once
+    return max(1, fitting(believed * rounds, left_s))
 
 
 def score_in_time(
@@ -64,8 +74,9 @@ def score_in_time(
                 scored[file] = outcome
                 recent.append(outcome)
         if outcomes and recent:
-            patience = max(_HUNG_AT_LEAST_S, _HUNG_FACTOR * max(sum(s.cost_s for s in file) for file in recent))
-        if outcomes and recent and waiting:
-            rounds = np.ceil(len(waiting) / max(1, workers.count)) + 1
-            members = _affordable(recent, members, deadline - clock() - kept_s(), rounds)
+            slowest_s = max(sum(member.cost_s for member in file) for file in recent)
+            patience = max(_HUNG_AT_LEAST_S, _HUNG_FACTOR * slowest_s)
+            if waiting:
+                rounds = np.ceil(len(waiting) / max(1, workers.count)) + 1
+                members = _affordable(recent, members, deadline - clock() - kept_s(), rounds)
         yield scored, failures

@@ -6,7 +6,7 @@ import itertools
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +23,7 @@ from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.network import Network
 from kitlib.inference.postprocessing import Scores
 from kitlib.inference.timeline import count_windows
-from kitlib.submit.deadline import SAFETY, pace, score_in_time
+from kitlib.submit.deadline import SAFETY, fitting, pace, score_in_time
 from kitlib.submit.own_step import OwnStep, TimedStep, window_table
 from kitlib.submit.workers import Workers
 
@@ -33,6 +33,7 @@ RESERVE_AT_LEAST_S = 3
 _SAVES = 10
 _STEP_SAFETY = 1.5  # on the measured time of a postprocess
 _STEP_SHARE = 0.5  # of the time limit: the dry run refuses a postprocess that takes longer
+Scored = dict[Path, list[Scores]]  # each file's scores by the first members
 
 
 def write_submission(
@@ -80,13 +81,14 @@ def write_submission(
     def kept_s() -> float:
         return _STEP_SAFETY * trial.seconds if trial else 0.0
 
+    interval_s = limit_s / _SAVES  # so that a killed run leaves most of its work
     with _workers(bundle, len(files)) as workers:
         for scored, failures in score_in_time(files, len(blend.members), workers, deadline, kept_s=kept_s):  # noqa: B007
-            if saved + limit_s / _SAVES < time.monotonic() < deadline - limit_s / _SAVES / 2:
+            if saved + interval_s < time.monotonic() < deadline - interval_s / 2:
                 _save(form.table(answers(blend, scored)), output)
                 saved = time.monotonic()
     if trial:
-        trial.ends_within(0)
+        trial.ends_within(0)  # stops it
     values = answers(blend, scored)
     try:
         if len(failures) == len(files):
@@ -102,34 +104,38 @@ def write_submission(
         except KitError as error:  # a hidden run that fails has no score at all
             alarms.append(f"{error} The submission is without it.")
     _report(blend, scored, failures, len(files), time.monotonic() - started, alarms)
-    _report_silence(scored, deadline)
+    for file in scored:
+        if time.monotonic() < deadline and audio.is_silent(file):
+            _warn(f"{file.name} is silent, or all NaN. Its scores mean nothing.")
     if scored and len(files) < blend.edition.test_files / 10:
-        print(_projection(blend, scored, len(files), deadline - began)[0])
+        _project(blend, scored, len(files), deadline - began)
     return table
 
 
-def answers(blend: Blend, scored: dict[Path, list[Scores]]) -> dict[Path, np.ndarray]:
+def answers(blend: Blend, scored: Scored) -> dict[Path, np.ndarray]:
     """Each scored file's values, from the members that all files have."""
-    if not scored:
-        return {}
-    members = _joined(scored)
-    return dict(zip(sorted(scored), np.split(blend.answer(members), members[0].counts.cumsum()[:-1])))
+    return _by_file(blend.answer(_joined(scored)), scored) if scored else {}
 
 
-def _joined(scored: dict[Path, list[Scores]]) -> list[Scores]:
+def _joined(scored: Scored) -> list[Scores]:
+    """For each member that all files have, its scores for all of them, in the order of their names."""
     return [Scores.join(by_file) for by_file in zip(*(scored[file] for file in sorted(scored)))]
 
 
-def _after_step(blend: Blend, scored: dict[Path, list[Scores]], step: OwnStep, left_s: float) -> dict[Path, np.ndarray]:
+def _by_file(values: np.ndarray, scored: Scored) -> dict[Path, np.ndarray]:
+    """Cut the rows of `_joined` scores into files again."""
+    files = sorted(scored)
+    ends = np.cumsum([len(scored[file][0].windows) for file in files])
+    return dict(zip(files, np.split(values, ends[:-1])))
+
+
+def _after_step(blend: Blend, scored: Scored, step: OwnStep, left_s: float) -> dict[Path, np.ndarray]:
     """The `answers` after a user's step, in the time that is left. A second is taken from the reserve if need be."""
     members = _joined(scored)
-    counts = members[0].counts
-    table = window_table(blend.answer(members), sorted(scored), counts, blend.edition, blend.classes)
+    table = window_table(blend.answer(members), sorted(scored), members[0].counts, blend.edition, blend.classes)
     alone = {member.name: blend.answer([scores]) for member, scores in zip(blend.members, members)}
-    result = TimedStep(step, table, blend.classes, alone).values(max(1, left_s))
-    if blend.edition.wants_decisions:
-        result = result > 0.5
-    return dict(zip(sorted(scored), np.split(result, counts.cumsum()[:-1])))
+    values = TimedStep(step, table, blend.classes, alone).values(max(1, left_s))
+    return _by_file(values > 0.5 if blend.edition.wants_decisions else values, scored)
 
 
 def _rehearse(blend: Blend, files: Sequence[Path], step: OwnStep) -> TimedStep:
@@ -153,29 +159,22 @@ def _save(table: pd.DataFrame, output: Path) -> pd.DataFrame:
 
 
 def _report(
-    blend: Blend,
-    scored: dict[Path, list[Scores]],
-    failures: dict[Path, str],
-    files: int,
-    seconds: float,
-    alarms: list[str],
+    blend: Blend, scored: Scored, failures: dict[Path, str], files: int, seconds: float, alarms: list[str]
 ) -> None:
     kept = min(map(len, scored.values()), default=len(blend.members))
-    members = f"{kept} of {len(blend.members)} members"
-    print(f"Scored {len(scored)} of {files} files with {members} in {seconds:.0f} s.")
-    alarms += [f"{file.name}: {cause}. Its rows are filled in." for file, cause in failures.items()]
-    if dropped := [member.name for member in blend.members[kept:]]:
-        alarms.append(f"To end in time, these members were left out for all files: {', '.join(dropped)}.")
-    if late := files - len(scored) - len(failures):
-        alarms.append(f"OUT OF TIME, or of workers: {late} of {files} files were NOT SCORED. Their rows are filled in.")
+    print(f"Scored {len(scored)} of {files} files with {kept} of {len(blend.members)} members in {seconds:.0f} s.")
     for alarm in alarms:
-        print(f"WARNING: {alarm}", file=sys.stderr)
+        _warn(alarm)
+    for file, cause in failures.items():
+        _warn(f"{file.name}: {cause}. Its rows are filled in.")
+    if dropped := [member.name for member in blend.members[kept:]]:
+        _warn(f"To end in time, these members were left out for all files: {', '.join(dropped)}.")
+    if late := files - len(scored) - len(failures):
+        _warn(f"OUT OF TIME, or of workers: {late} of {files} files were NOT SCORED. Their rows are filled in.")
 
 
-def _report_silence(files: Iterable[Path], deadline: float) -> None:
-    for file in files:
-        if time.monotonic() < deadline and audio.is_silent(file):
-            print(f"WARNING: {file.name} is silent, or all NaN. Its scores mean nothing.", file=sys.stderr)
+def _warn(text: str) -> None:
+    print(f"WARNING: {text}", file=sys.stderr)
 
 
 def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep | None) -> None:
@@ -183,9 +182,8 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep
     edition = bundle.blend.edition
     available_s = deadline - time.monotonic()
     files: Sequence[Path] = audio.audio_in(folder / edition.soundscape_dir)[: 3 * usable_cores()]
-    print(
-        f"The test folder is empty. This is a dry run on {f'{len(files)} training soundscapes' if files else 'noise'}."
-    )
+    source = f"{len(files)} training soundscapes" if files else "noise"
+    print(f"The test folder is empty. This is a dry run on {source}.")
     with tempfile.TemporaryDirectory() as scratch:
         if not files:
             files = [Path(scratch, f"noise-{core}.wav") for core in range(usable_cores())]
@@ -205,21 +203,20 @@ def _dry_run(bundle: Bundle, folder: Path, deadline: float, postprocess: OwnStep
             raise KitError(f"postprocess takes over {allowed_s:.0f} s for {edition.test_files} files. Make it faster.")
         print(f"postprocess takes {trial.seconds:.1f} s for {edition.test_files} files.")
         available_s -= _STEP_SAFETY * trial.seconds
-    text, fitting = _projection(bundle.blend, scored, len(files), available_s)
-    if not fitting:
-        raise KitError(f"{text} Not even the first member will fit: choose a lighter one.")
-    print(text)
+    if not _project(bundle.blend, scored, len(files), available_s):
+        raise KitError(f"Not even the first member will fit in {available_s / 60:.1f} min: choose a lighter one.")
 
 
-def _projection(blend: Blend, scored: dict[Path, list[Scores]], files: int, available_s: float) -> tuple[str, int]:
+def _project(blend: Blend, scored: Scored, files: int, available_s: float) -> int:
+    """Print how long the hidden set will take, at the pace of `scored`. Returns how many members will fit."""
     edition = blend.edition
     members = min(map(len, scored.values()))
     per_second = [[part._replace(cost_s=part.cost_s / part.duration_s) for part in file] for file in scored.values()]
     seconds = pace(per_second, members) * edition.test_file_s * edition.test_files / min(usable_cores(), files)
-    fitting = int((SAFETY * seconds <= available_s).sum())
-    text = (
+    count = fitting(SAFETY * seconds, available_s)
+    print(
         f"Projected for the hidden set ({edition.test_files} files of {edition.test_file_s:g} s): "
         f"{seconds[-1] / 60:.1f} min with {members} members, against {available_s / 60:.1f} min available. "
-        f"{fitting} of {len(blend.members)} members will fit."
+        f"{count} of {len(blend.members)} members will fit."
     )
-    return text, fitting
+    return count

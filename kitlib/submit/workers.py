@@ -20,6 +20,7 @@ _RETRIES = 2
 
 
 def _serve(pipe: Connection, make_scorer: MakeScorer) -> None:
+    """Sends None once it is ready, or the error that it is not. Then for each file its duration, and its outcome."""
     try:
         score = make_scorer()
     except KitError as error:
@@ -52,7 +53,8 @@ class Workers:
     def __init__(self, make_scorer: MakeScorer, count: int) -> None:
         self.make_scorer = make_scorer
         self._workers = [self._start() for _ in range(count)]
-        self._has_started, self._failed_starts = False, 0
+        self._has_started = False
+        self._failed_starts = 0
         self._longest_s = 0.0  # of the files that were scored
 
     def _start(self) -> _Worker:
@@ -69,50 +71,57 @@ class Workers:
             if worker.ready and worker.file is None:
                 with contextlib.suppress(OSError):  # `collect` replaces a worker that died while idle
                     worker.pipe.send((file, members))
-                    worker.file, worker.since, worker.duration_s = file, time.monotonic(), 0.0
+                    worker.file = file
+                    worker.since = time.monotonic()
+                    worker.duration_s = 0.0
                     return True
         return False
 
     def collect(self, wait_s: float, patience_s: float) -> list[Outcome]:
-        """What has ended, after waiting up to `wait_s` for something to.
-
-        A file gets `patience_s` seconds, and more in proportion if it is longer than any so far.
-        """
-        outcomes, spoken = list[Outcome](), wait([worker.pipe for worker in self._workers], wait_s)
+        """What has ended, after waiting up to `wait_s` for something to. A file may take `patience_s` seconds."""
+        spoken = wait([worker.pipe for worker in self._workers], wait_s)
+        outcomes = []
         for worker in list(self._workers):
-            allowed_s = patience_s * max(1, worker.duration_s / (self._longest_s or math.inf))
-            if worker.pipe in spoken:
-                try:
-                    message = worker.pipe.recv()
-                except (EOFError, OSError):
-                    message = f"its worker died (exit code {self._replace(worker)})"
-            elif worker.file and time.monotonic() - worker.since > allowed_s:
-                self._replace(worker)
-                message = f"no result after {allowed_s:.0f} s"
-            else:
-                continue
-            if isinstance(message, KitError):
-                if not self._has_started:
-                    raise message
-                self._replace(worker)  # others could load the networks, so memory was short
-                continue
-            if isinstance(message, float):
-                worker.duration_s = message
-                continue
-            if isinstance(message, list):
-                self._longest_s = max(self._longest_s, worker.duration_s)
-            if worker.file:
-                outcomes.append((worker.file, message))
-            self._has_started |= message is None
-            worker.ready, worker.file = True, None
+            outcome = self._listen(worker) if worker.pipe in spoken else self._stop_if_hung(worker, patience_s)
+            if worker.file and outcome is not None:
+                outcomes.append((worker.file, outcome))
+                worker.file = None
         return outcomes
+
+    def _listen(self, worker: _Worker) -> list[Scores] | str | None:
+        """Take one message of `_serve`. Returns the file's outcome, if this is its end."""
+        try:
+            message = worker.pipe.recv()
+        except (EOFError, OSError):
+            return f"its worker died (exit code {self._replace(worker)})"
+        match message:
+            case None:
+                worker.ready = self._has_started = True
+            case KitError() if not self._has_started:
+                raise message
+            case KitError():  # others could load the networks, so memory was short
+                self._replace(worker)
+            case float():
+                worker.duration_s = message
+            case list():
+                self._longest_s = max(self._longest_s, worker.duration_s)
+        return message if isinstance(message, list | str) else None
+
+    def _stop_if_hung(self, worker: _Worker, patience_s: float) -> str | None:
+        """A file that is longer than any so far gets more time in proportion."""
+        allowed_s = patience_s * max(1, worker.duration_s / (self._longest_s or math.inf))
+        if not worker.file or time.monotonic() - worker.since <= allowed_s:
+            return None
+        self._replace(worker)
+        return f"no result after {allowed_s:.0f} s"
 
     def _replace(self, worker: _Worker) -> int | None:
         """Starts that fail are tried a few times. After that, the others go on without this one."""
         worker.process.kill()
         worker.process.join(1)
         self._workers.remove(worker)
-        self._failed_starts += not worker.ready
+        if not worker.ready:
+            self._failed_starts += 1
         if worker.ready or self._failed_starts <= _RETRIES:
             self._workers.append(self._start())
         if not self._workers and not self._has_started:
