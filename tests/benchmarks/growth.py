@@ -1,5 +1,10 @@
-"""How time and memory grow with audio length, test files, table rows and members. All data is synthetic."""
+"""How time and memory grow with audio length, test files, table rows and members, and what stored scores save.
 
+All data is synthetic.
+"""
+
+import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -39,11 +44,30 @@ def in_a_new_process(statement):
     return subprocess.check_output([sys.executable, "-c", MEASURE.format(statement)], text=True).splitlines()[-1]
 
 
-def audio_and_files(scratch):
-    demo, bundle = kitlib.read_competition(make_demo(scratch / "demo")), str(scratch / "bundle")
-    runs = [kitlib.train(demo, kitlib.get_recipe("demo", steps=5), scratch / "run")]
-    pack(search(predict_oof(demo, runs, scratch)), runs, bundle)
-    for minutes in (10, 60, 600):
+def demo_bundle(scratch):
+    demo = kitlib.read_competition(make_demo(scratch / "demo"))
+    runs = [kitlib.train(demo, kitlib.get_recipe("demo", steps=60), scratch / "run")]
+    pack(search(predict_oof(demo, runs, scratch)), runs, scratch / "bundle")
+    return demo, str(scratch / "bundle")
+
+
+def stored_scores(scratch, demo, bundle, count=2000):
+    """The whole command, with its start and its exports, on links to Ogg files of 8 s."""
+    (card := scratch / "card").mkdir()
+    for number, path in zip(range(count), itertools.cycle(demo.recordings["path"])):
+        (card / f"S4A{number:05}_20240501_053000.ogg").symlink_to(path)
+    command = [sys.executable, "-c", "from kitlib.cli import main; main()", "predict", bundle, card]
+    seconds = []
+    for _ in range(2):
+        before = sum(os.times()[:4])
+        subprocess.run([*command, "--output", scratch / "detections"], check=True, capture_output=True)
+        seconds.append(sum(os.times()[:4]) - before)
+    first, second = seconds
+    print(f"kitlib predict on {count} files: {first:.1f} CPU s, and {second:.1f} again, ratio {second / first:.2f}")
+
+
+def audio_and_files(scratch, demo, bundle):
+    for minutes in (10, 600):
         path = str(synthetic_audio(scratch / "long.wav", minutes))
         print(f"One file of {minutes} min:", in_a_new_process(f"kitlib.predict({bundle!r}, {path!r})"), flush=True)
     for count in (60, 600):
@@ -57,7 +81,8 @@ def audio_and_files(scratch):
 
 
 def tables(scratch):
-    rng, contestants = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    contestants = {}
     for rows in (63_000, 630_000):
         (folder := scratch / f"rows{rows}").mkdir()
         labels, authors = rng.integers(397, size=rows), rng.zipf(1.2, rows) % (rows // 30)
@@ -84,6 +109,8 @@ def ensemble_search():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        audio_and_files(Path(folder))
+        packed = demo_bundle(Path(folder))
+        stored_scores(Path(folder), *packed)
+        audio_and_files(Path(folder), *packed)
         tables(Path(folder))
     ensemble_search()

@@ -6,7 +6,6 @@ With PEER in the environment, that script is timed too. Given a folder, it print
 minute of audio.
 """
 
-import copy
 import json
 import os
 import subprocess
@@ -30,7 +29,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from kitlib.base.parallel import for_each_file, usable_cores
 from kitlib.competition.editions import Edition
 from kitlib.export.to_onnx import export
-from kitlib.files.audio import RATE, audio_in
+from kitlib.files.audio import RATE, audio_in, load
 from kitlib.inference.blend import Blend, Member
 from kitlib.inference.bundle import Bundle, Scorer
 from kitlib.inference.chunks import compute_timelines
@@ -39,22 +38,27 @@ from kitlib.inference.postprocessing import PostProcessing, Stage
 sys.path.append(str(Path(__file__).parents[1]))
 import own_models  # noqa: E402
 
-CLASSES, FIVE_S, CORES = [str(number) for number in range(21)], 5 * RATE, usable_cores()
+CLASSES = [str(number) for number in range(21)]
+FIVE_S = 5 * RATE
+CORES = usable_cores()
 
 
 def kit(name, scratch, members=1, make=None, **overrides):
     """A recipe's model, and the scorer of some such, each with weights of its own."""
-    recipe, networks = kitlib.get_recipe(name, **overrides), []
+    recipe = kitlib.get_recipe(name, **overrides)
+    networks = []
+    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make an export take minutes
     clip = np.random.default_rng(0).normal(0, 0.05, 4 * RATE).astype("f4")
     for _ in range(members):
         model = kitlib.build_model(recipe, len(CLASSES), False, model=make).eval()
         folder = Path(tempfile.mkdtemp(dir=scratch))
         spec = export(model, recipe, CLASSES, folder, clip)
         networks.append([(folder / "model.onnx", spec)])
-    stages, rule = [Stage([1.0] * (count + 1)) for count in range(members)], PostProcessing(two_level=name == "vanilla")
-    return model, Scorer(
-        Bundle(Blend(Edition(), CLASSES, CLASSES, [Member(name, {})] * members, stages, rule), networks)
-    )
+    torch.set_num_threads(CORES)
+    stages = [Stage([1.0] * (count + 1)) for count in range(members)]
+    rule = PostProcessing(two_level=name == "vanilla")
+    blend = Blend(Edition(), CLASSES, CLASSES, [Member(name, {})] * members, stages, rule)
+    return model, Scorer(Bundle(blend, networks))
 
 
 class AttentionSed(own_models.Sed):
@@ -64,8 +68,25 @@ class AttentionSed(own_models.Sed):
     spectrogram = {"n_fft": 2048, "hop_length": 512, "n_mels": 128}
 
 
-def score(scorer, files):
-    return [scorer.blend.answer(scored) for _, scored in for_each_file(scorer, files, "Scoring")]
+def score(scorer, files, members=None):
+    by_file = for_each_file(lambda file: scorer(file, members), files, "Scoring")
+    return [scorer.blend.answer(scored) for _, scored in by_file]
+
+
+def networks_alone(scorer, files):
+    """What is left of `score` if all that members could share is free: ONNX Runtime on ready spectrograms."""
+    features = scorer.members[0][0].spec.features
+    samples = load(files[0])[: FIVE_S + features.n_fft - features.hop]
+    mel = features(samples)[None]
+    feed = {"mel": mel, "median": np.median(mel, axis=2, keepdims=True)}
+
+    def run(file):
+        for [network] in scorer.members:
+            inputs = {entry.name: feed[entry.name] for entry in network.session.get_inputs()}
+            for _ in range(round(soundfile.info(file).duration / 5)):
+                network.session.run(["logits"], inputs)
+
+    return lambda: list(for_each_file(run, files, "Scoring"))
 
 
 class Peers:
@@ -74,7 +95,8 @@ class Peers:
     def __init__(self, scratch):
         self.network = timm.create_model("tf_efficientnet_b0", in_chans=1, num_classes=len(CLASSES)).eval()
         self.mel = torchaudio.transforms.MelSpectrogram(RATE, n_fft=2048, hop_length=512, n_mels=128)
-        path, example = scratch / "peer.onnx", torch.zeros(12, 1, 128, 313)
+        path = scratch / "peer.onnx"
+        example = torch.zeros(12, 1, 128, 313)
         torch.onnx.export(self.network, (example,), path, dynamo=False, input_names=["in"], dynamic_axes={"in": [0]})
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = CORES
@@ -113,22 +135,62 @@ def excerpt_by_excerpt(model, files):
         (windows > -1.5).logical_and(species > 0)
 
 
-def report(seconds, minutes, comparisons):
-    for peer, (ours, target) in comparisons.items():
-        times = f"{seconds[peer] / minutes:.3f} against {seconds[ours] / minutes:.3f} s per audio minute"
-        print(
-            f"{peer} against {ours}: {times}, ratio {seconds[peer] / seconds[ours]:.2f} (target {target})", flush=True
-        )
+def per_minute(contestants, files, repeats=3):
+    """Each one's median seconds for a minute of audio."""
+    minutes = sum(soundfile.info(file).duration for file in files) / 60
+    return {name: seconds / minutes for name, seconds in medians(contestants, repeats).items()}
 
 
-def share_of_peak(scratch):
+def report(seconds, pairs):
+    for peer, ours in pairs:
+        times = f"{seconds[peer]:.3f} against {seconds[ours]:.3f} s per audio minute"
+        print(f"{peer} against {ours}: {times}, ratio {seconds[peer] / seconds[ours]:.2f}", flush=True)
+
+
+def efficientnet(scratch):
+    if sys.argv[1:]:
+        files = audio_in(sys.argv[1])[: 4 * CORES]
+    else:
+        files = [synthetic_audio(scratch / f"{seed}.ogg", 1, seed) for seed in range(CORES)] * 4
+    peers = Peers(scratch)
+    _, five = kit("b0", scratch, members=5)
+    _, sed = kit("b0", scratch, make=AttentionSed)
+    contestants = {
+        "tuned": lambda: peers.tuned(files),
+        "kit": lambda: score(five, files, members=1),
+        "kit, own SED model": lambda: score(sed, files),
+        "tuned, five members": lambda: peers.tuned(files, members=5),
+        "kit, five members": lambda: score(five, files),
+        "their networks alone": networks_alone(five, files),
+    }
+    peers.starter(files[:1])
+    seconds = per_minute(contestants, files) | per_minute({"starter": lambda: peers.starter(files[:2])}, files[:2])
+    report(seconds, [("starter", "kit"), ("tuned", "kit"), ("tuned", "kit, own SED model")])
+    report(seconds, [("tuned, five members", ours) for ours in ("kit, five members", "their networks alone")])
+    if peer := os.environ.get("PEER"):
+        (folder := scratch / "peer").mkdir()
+        for number, file in enumerate(files):
+            (folder / f"{number}.ogg").symlink_to(file.absolute())
+        seconds[peer] = json.loads(subprocess.check_output([sys.executable, peer, folder]))["tuned"]
+        report(seconds, [(peer, "kit"), (peer, "kit, own SED model")])
+
+
+def vanilla(scratch):
+    files = [synthetic_audio(scratch / "long.ogg", 10)] * CORES
+    model, scorer = kit("vanilla", scratch)
+    contestants = {"vanilla by excerpts": lambda: excerpt_by_excerpt(model, files), "kit": lambda: score(scorer, files)}
+    report(per_minute(contestants, files, 1), [("vanilla by excerpts", "kit")])
+
+
+def recipes(scratch):
     torch.set_num_threads(1)
-    square, minute = torch.rand(1536, 1536), np.random.default_rng(0).normal(0, 0.05, 60 * RATE).astype("f4")
+    square = torch.rand(1536, 1536)
+    minute = np.random.default_rng(0).normal(0, 0.05, 60 * RATE).astype("f4")
     peak = 2 * 1536**3 / medians({"product": lambda: square @ square}, 7)["product"]
     print(f"One core multiplies matrices at {peak / 1e9:.0f} GFLOP/s. On one core, per audio minute:")
     for name in ("cpu", "b0", "gpu", "vanilla", "resnet", "cnn14", "resnet38"):
         model, scorer = kit(name, scratch)
-        spent = np.median([compute_timelines(scorer.members[0], [minute])[0].cost_s for _ in range(3)])
+        spent = min(compute_timelines(scorer.members[0], [minute])[0].cost_s for _ in range(2))  # the first warms up
         image = model.frontend.mel(torch.tensor(minute)[None])[:, None].to("meta")
         with FlopCounterMode(display=False) as counter:
             model.predictor.to("meta")(image)
@@ -136,49 +198,7 @@ def share_of_peak(scratch):
         print(f"{name}: {work / 1e9:.1f} GFLOP in {spent:.3f} s, {work / spent / peak:.0%} of that rate", flush=True)
 
 
-def main(scratch):
-    if sys.argv[1:]:
-        files = audio_in(sys.argv[1])[: 8 * CORES]
-    else:
-        files = [synthetic_audio(scratch / f"{seed}.ogg", 1, seed) for seed in range(CORES)] * 8
-    peers, one, five = Peers(scratch), kit("b0", scratch)[1], kit("b0", scratch, members=5)[1]
-    sed = kit("b0", scratch, make=AttentionSed)[1]
-    contestants = {
-        "starter": lambda: peers.starter(files),
-        "tuned": lambda: peers.tuned(files),
-        "kit": lambda: score(one, files),
-        "kit, own SED model": lambda: score(sed, files),
-        "tuned, five members": lambda: peers.tuned(files, members=5),
-        "kit, five members": lambda: score(five, files),
-    }
-    peers.starter(files[:1])
-    comparisons = {"starter": ("kit", 8), "tuned": ("kit", 2.5), "tuned, five members": ("kit, five members", 2.5)}
-    seconds, minutes = medians(contestants), sum(soundfile.info(file).duration for file in files) / 60
-    if peer := os.environ.get("PEER"):
-        (folder := scratch / "peer").mkdir()
-        for number, file in enumerate(files):
-            (folder / f"{number}.ogg").symlink_to(file.absolute())
-        seconds[peer] = minutes * json.loads(subprocess.check_output([sys.executable, peer, folder]))["tuned"]
-        comparisons[peer] = ("kit", 2.5)
-    report(seconds, minutes, comparisons)
-    report(seconds, minutes, {name: ("kit, own SED model", 1) for name in ("tuned", peer) if name})
-
-    files, (model, scorer) = [synthetic_audio(scratch / "long.ogg", 10)] * CORES, kit("vanilla", scratch)
-    longer, shorter = kit("vanilla", scratch, context_s=600)[1], kit("vanilla", scratch, context_s=5, margins=False)[1]
-    as_built = copy.deepcopy(model).to(memory_format=torch.contiguous_format)
-    contestants = {
-        "vanilla by excerpts": lambda: excerpt_by_excerpt(as_built, files),
-        "the same, channels last": lambda: excerpt_by_excerpt(model, files),
-        "kit": lambda: score(scorer, files),
-        "kit, context_s=5": lambda: score(shorter, files),
-        "kit, context_s=600": lambda: score(longer, files),
-    }
-    seconds = medians(contestants)
-    for ours in ("kit", "kit, context_s=5", "kit, context_s=600"):
-        report(seconds, 10 * CORES, {"vanilla by excerpts": (ours, 5), "the same, channels last": (ours, 5)})
-    share_of_peak(scratch)
-
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        main(Path(folder))
+        for part in (efficientnet, vanilla, recipes):
+            part(Path(folder))

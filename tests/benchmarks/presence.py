@@ -4,6 +4,7 @@ python tests/benchmarks/presence.py [FOLDER_OF_AUDIO]
     The features against a per-clip librosa loop. Both sides compute the same 24 features of the same clips, in one
     process with the same cores, without a cache. With no folder, the audio is generated: 100 WAV files of 10 s at
     44.1 kHz, the form of freefield1010.
+    Then the audio work of 02_presence against one plain read of each recording, at 1/250 of a full edition.
 
 python tests/benchmarks/presence.py --sets SET... --competition FOLDER --truth CSV --work FOLDER [--embeddings RUN]
     Trains on the labelled sets and the competition's focal recordings, and scores that competition's test
@@ -12,7 +13,9 @@ python tests/benchmarks/presence.py --sets SET... --competition FOLDER --truth C
 
 import argparse
 import dataclasses
+import itertools
 import tempfile
+import time
 from pathlib import Path
 
 import librosa
@@ -22,20 +25,26 @@ import soundfile
 from joblib import Parallel, delayed
 from sklearn.metrics import roc_auc_score
 from threadpoolctl import threadpool_limits
-from timing import medians
+from timing import medians, synthetic_audio
 
 import kitlib
 from kitlib.base.parallel import usable_cores
 from kitlib.files import audio
 from kitlib.presence.clips import Extractor
 from kitlib.presence.features import ClipFeatures
-from kitlib.presence.model import WHOLE_FILE_S
+from kitlib.presence.labels import strong_labels
+from kitlib.presence.model import WHOLE_FILE_S, Classifier, PresenceModel
 from kitlib.presence.settings import Settings
-from kitlib.presence.sources import read_labelled
+from kitlib.presence.sources import make_synthetic_sets, read_labelled
 from kitlib.presence.study import Study, gather_clips
 
-FEATURES, ROUNDS, MOST_FILES = ClipFeatures(), 5, 100
-RATE, SIZE = FEATURES.rate, 5 * FEATURES.rate
+FEATURES = ClipFeatures()
+ROUNDS = 3
+MOST_FILES = 100
+RATE = FEATURES.rate
+SIZE = 5 * RATE
+SCALE = 250
+RECORDINGS = 35_549 // SCALE  # of BirdCLEF+ 2026, whose mean length is 35 s
 
 
 def librosa_clips(path):
@@ -72,6 +81,14 @@ def compare(title, contenders):
         print(f"  {name:32}{median:7.3f} s  {median / seconds['kitlib']:5.2f} times kitlib's")
 
 
+def white_noise(folder):
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(MOST_FILES):
+        soundfile.write(folder / f"{number}.wav", rng.normal(0, 0.05, 441_000), 44_100)
+    return folder
+
+
 def speed(folder):
     paths = audio.find_audio(folder)[:MOST_FILES]
     clips = [clip for path in paths for clip in librosa_clips(path)]
@@ -90,6 +107,36 @@ def speed(folder):
     }
     with threadpool_limits(1):
         compare("From decoded clips, on one core", decoded)
+
+
+def cpu_seconds(function):
+    began = time.process_time()
+    function()
+    return time.process_time() - began
+
+
+def notebook_audio(scratch, sources):
+    """The clips for the fits, with their copies, and then the strong labels, on links to the `sources`."""
+    for number, source in zip(range(RECORDINGS), itertools.cycle(sources)):
+        link = scratch / f"recordings/species{number % 2}/XC{number}{source.suffix}"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(source.absolute())
+    competition = kitlib.read_competition(scratch / "recordings")
+    labelled = read_labelled([make_synthetic_sets(scratch / "sets")])[:2]
+    # Recordings and clips are capped alike, so the same share of the recordings has a clip with copies.
+    settings = Settings(max_clips=Settings.max_clips // SCALE)
+    study = Study(gather_clips(labelled, [], settings), settings)
+    model = PresenceModel({"first": Classifier.of(study.final[0].classifier, ())}, "first", FEATURES)
+
+    def notebook():
+        work = tempfile.mkdtemp(dir=scratch)
+        gather_clips(labelled, [competition], settings, work)
+        strong_labels(model, competition, work)
+
+    paths = competition.recordings["path"]
+    ours = cpu_seconds(notebook)
+    plain = cpu_seconds(lambda: [len(soundfile.read(path, dtype="float32")[0]) for path in paths])
+    print(f"02_presence on {len(paths)} recordings: {ours:.2f} CPU s, or {ours / plain:.2f} plain reads of each")
 
 
 def unseen_recorders(sets, competition, truth, work, settings):
@@ -118,11 +165,9 @@ if __name__ == "__main__":
     if given.sets:
         settings = Settings(embeddings=given.embeddings, max_clips=given.max_clips)
         unseen_recorders(given.sets, given.competition, given.truth, given.work, settings)
-    elif given.audio:
-        speed(given.audio)
     else:
-        with tempfile.TemporaryDirectory() as scratch:
-            rng = np.random.default_rng(0)
-            for number in range(MOST_FILES):
-                soundfile.write(Path(scratch, f"{number}.wav"), rng.normal(0, 0.05, 441_000), 44_100)
-            speed(scratch)
+        with tempfile.TemporaryDirectory() as folder:
+            scratch = Path(folder)
+            speed(given.audio or white_noise(scratch / "noise"))
+            recordings = audio.find_audio(given.audio) if given.audio else [synthetic_audio(scratch / "a.ogg", 35 / 60)]
+            notebook_audio(scratch, recordings)
