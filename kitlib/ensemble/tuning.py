@@ -148,7 +148,7 @@ def calibrate(oof: OutOfFold, blend: Blend) -> list[float]:
     """
     if oof.is_focal:
         return [1.0, 0.0]
-    rule = blend.for_people().rule
+    rule = blend.for_probabilities().rule
     competition = oof.competition
     logits = average([oof.scores(member, rule) for member in blend.members], blend.stages[-1].weights).windows[oof.rows]
     usable = (logits > RULED_OUT) & np.isin(competition.classes, competition.scored_classes)

@@ -63,7 +63,7 @@ def score_files(
     bundle: Bundle, files: list[Path], work_dir: StrPath | None, failures: dict[str, str]
 ) -> Iterator[pd.DataFrame]:
     """The table of `predict`, some whole files at a time. Those that cannot be read go into `failures`."""
-    blend = bundle.blend.for_people()
+    blend = bundle.blend.for_probabilities()
     if clash := {"file", "start", "end"} & set(blend.classes):
         raise KitError(f"A class is named like a column of the result: {listing(clash)}.")
     scorer = Scorer(Bundle(blend, bundle.networks), fastest_networks(threads_per_file(len(files))))

@@ -146,13 +146,13 @@ class Blend:
         """The submission's values, (windows, classes), from the scores of the first members."""
         return answer(members, self.rule, self.stages[len(members) - 1], self.edition.wants_decisions)
 
-    def for_people(self) -> "Blend":
-        """The blend whose `probabilities` can be read as such: without the steps for submissions only."""
+    def for_probabilities(self) -> "Blend":
+        """This blend without the steps that only improve a submission's order, and distort probabilities."""
         rule = self.rule.without(*FOR_RANKING).replace(softmax=bool(self.calibration))
         return dataclasses.replace(self, rule=rule, call_rates=[])
 
     def probabilities(self, members: Sequence[Scores]) -> np.ndarray:
-        """(windows, classes) probabilities, never ranks or decisions, from the `scores` of a blend `for_people`."""
+        """(windows, classes), never ranks or decisions, from the `scores` of a blend `for_probabilities`."""
         blended = average(members, self.stages[len(members) - 1].weights)
         scale, offset = self.calibration or (1, 0)
         logits = np.where(blended.windows <= RULED_OUT, ABSENT, scale * blended.windows + offset)

@@ -28,7 +28,7 @@ Taught = TypeVar("Taught")
 
 
 class Teachers(NamedTuple):
-    """A blend `for_people`, with the runs of each member."""
+    """A blend `for_probabilities`, with the runs of each member."""
 
     blend: Blend
     members: list[list[Run]]
@@ -77,7 +77,7 @@ def teachers_by_fold(
     An outside model belongs to every fold.
     """
     blend = chosen if isinstance(chosen, Blend) else _equal_blend(competition, runs, chosen)
-    everyone = Teachers(blend.for_people(), [runs_by_digest(member.runs, runs) for member in blend.members])
+    everyone = Teachers(blend.for_probabilities(), [runs_by_digest(member.runs, runs) for member in blend.members])
     if blend.classes != competition.classes or not everyone.known_classes:
         raise KitError(f"The teachers were made for other classes than those of {competition.folder}.")
     members = blend.candidates or blend.members
@@ -88,7 +88,7 @@ def teachers_by_fold(
         wanted = [list(filter(is_wanted, folds)) for folds in member_runs]
         stage = Stage(list(itertools.compress(weights, wanted)))
         plain = Blend.of(competition, list(itertools.compress(members, wanted)), PostProcessing(), stage)
-        return Teachers(plain.for_people(), list(filter(None, wanted)))
+        return Teachers(plain.for_probabilities(), list(filter(None, wanted)))
 
     found: dict[Fold, Teachers] = {"all": everyone}
     held_out = {run.info["fold"] for folds in member_runs for run in folds}

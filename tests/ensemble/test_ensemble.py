@@ -33,9 +33,9 @@ def names(blend):
     return [member.name for member in blend.members]
 
 
-def for_people(oof, blend):
-    people = blend.for_people()
-    return people.probabilities([oof.scores(member, people.rule) for member in blend.members])
+def for_probabilities(oof, blend):
+    calibrated = blend.for_probabilities()
+    return calibrated.probabilities([oof.scores(member, calibrated.rule) for member in blend.members])
 
 
 def test_the_search_orders_by_worth_and_keeps_to_the_limit():
@@ -87,7 +87,7 @@ def test_without_a_submission_the_headline_is_what_predict_gives():
     for (timeline,) in oof.timelines[oof.members[0]][::3]:
         timeline.logits[:] += 4  # the floor would mend this, but `predict` has none
     blend = search(oof)
-    predicted = for_people(oof, blend)
+    predicted = for_probabilities(oof, blend)
     assert blend.report["score"] == pytest.approx(score_by_halves(oof, predicted))
 
 
@@ -98,7 +98,7 @@ def test_the_search_leaves_softmax_runs_something_to_detect():
         timeline.logits[:] += rng.normal(8, 3, (12, 1)).repeat(2, axis=0)  # a rivalry of 1 would undo this best
         file[0] = dataclasses.replace(timeline, softmax=True)
     blend = search(oof)
-    assert for_people(oof, blend).max() > 0.9
+    assert for_probabilities(oof, blend).max() > 0.9
 
 
 def test_focal_recordings_judge_no_step_across_windows():
@@ -121,7 +121,7 @@ def test_a_softmax_run_keeps_its_rivalry_from_validation_to_the_bundle(demo, tmp
     blend = search(oof, rule=dataclasses.asdict(PostProcessing(rivalry=1)))
     pack(blend, [run], tmp_path / "bundle")
     predicted = kitlib.predict(tmp_path / "bundle", oof.files["path"])[demo.classes].to_numpy()
-    np.testing.assert_allclose(for_people(oof, blend), predicted, rtol=1e-5)
+    np.testing.assert_allclose(for_probabilities(oof, blend), predicted, rtol=1e-5)
     odds, answered = np.exp(oof.scores(oof.members[0], blend.rule.replace(rivalry=0)).windows), oof.answer(blend)
     np.testing.assert_allclose(answered / (1 - answered), odds / (1 + odds.sum(1, keepdims=True)), rtol=1e-4)
     alone = kitlib.predict(run.folder, oof.files["path"])[demo.classes]
@@ -165,7 +165,7 @@ def test_validation_prediction_and_submission_agree_and_networks_run_once(demo, 
     assert set(oof.files["site"]) == {"S02"} and blend.report["score"] > 0.9
     pack(blend, runs, tmp_path / "bundle")
     predicted = kitlib.predict(tmp_path / "bundle", oof.files["path"])[demo.classes]
-    np.testing.assert_allclose(for_people(oof, blend), predicted, rtol=1e-5)
+    np.testing.assert_allclose(for_probabilities(oof, blend), predicted, rtol=1e-5)
 
     data = shutil.copytree(demo.folder, tmp_path / "data", ignore=shutil.ignore_patterns("*.ogg"))
     for path in oof.files["path"]:

@@ -227,8 +227,8 @@ def test_one_call_is_not_several_likely_classes():
     (line,) = oof.timelines[oof.members[0]][0]
     line.logits[:] = [12, 10, 9, 0, 0, 0]
     oof.timelines[oof.members[0]][0] = [dataclasses.replace(line, softmax=True)]
-    people = Blend.of(oof.competition, oof.members, PostProcessing()).for_people()
-    shown = people.probabilities([oof.scores(oof.members[0], people.rule)])
+    calibrated = Blend.of(oof.competition, oof.members, PostProcessing()).for_probabilities()
+    shown = calibrated.probabilities([oof.scores(oof.members[0], calibrated.rule)])
     assert shown[0, :3] == pytest.approx([0.844, 0.114, 0.042], abs=0.001)
 
 
