@@ -220,7 +220,7 @@ RECIPES = {
     "b0": _B0,
     "cpu": _CPU,
     "gpu": _CPU.replace(
-        predictor="tf_efficientnetv2_s.in21k", backgrounds=4000, echo=4, clip_gradients=10,
+        predictor="tf_efficientnetv2_s.in21k", backgrounds=4000, echo=2, clip_gradients=10,
         n_fft=2048, hop=512, bands=128, fmin=40, fmax=15_000,
         balance=0.5, secondary_target=0.5, soundscape_share=0.1, window_noise=0.5, time_mask=0.1, band_mask=0.1,
         drop_path=0.15, dropout=0.2,

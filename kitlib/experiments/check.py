@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from kitlib.competition.demo import make_demo
 from kitlib.competition.folds import seeded_sample
 from kitlib.competition.reader import Competition, read_competition
 from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.launch import default_processes, run_distributed
 from kitlib.experiments.train import train
 from kitlib.files import audio
 from kitlib.inference.chunks import compute_timelines
@@ -25,15 +27,19 @@ from kitlib.inference.run import Run
 from kitlib.models.build import build_model
 from kitlib.recipes import Recipe, get_recipe
 from kitlib.scoring.gpu import fastest_networks
+from kitlib.training.augment import Batch
 from kitlib.training.clips import ClipReader
 from kitlib.training.clock import Clock
 from kitlib.training.dataset import Dataset
-from kitlib.training.distributed import World, default_processes, run_distributed
 from kitlib.training.loader import Loader
-from kitlib.training.loop import Trainer
+from kitlib.training.loop import Callback, Trainer
 from kitlib.training.losses import LOSSES
+from kitlib.training.world import World
 
-_RECORDINGS, _BACKGROUNDS = 64, 16  # so few that what a run does only once is soon done
+# So few that what a run does only once is soon done.
+_RECORDINGS = 64
+_BACKGROUNDS = 16
+_MOST_WAITING = 0.1  # of a GPU's time, before more echoing is advised
 _CPU_BATCH_S = 80  # of audio. A GPU's batch would take a CPU a minute, and most of its memory
 
 
@@ -44,7 +50,8 @@ def check(competition: Competition | None = None, recipe: str | Recipe = "gpu", 
 
     Returns
     -------
-    A column per device: the pace of training, the hours that the recipe would take, and the pace of scoring.
+    A column per device: the pace of training, the `echo` that would keep it fed, the hours that the recipe would take,
+    and the pace of scoring.
     """
     recipe = get_recipe(recipe) if isinstance(recipe, str) else recipe
     if recipe.predictor == "probe":
@@ -56,9 +63,8 @@ def check(competition: Competition | None = None, recipe: str | Recipe = "gpu", 
         with ProcessPoolExecutor(1, env={"CUDA_VISIBLE_DEVICES": ""}) as without_gpus:
             found = {f"CPU, {usable_cores()} cores": without_gpus.submit(trial, Path(scratch, "cpu")).result()}
         if torch.cuda.is_available():
-            found[f"{default_processes(recipe.batch_size)} x {torch.cuda.get_device_name()}"] = trial(
-                Path(scratch, "gpu")
-            )
+            gpus = f"{default_processes(recipe.batch_size)} x {torch.cuda.get_device_name()}"
+            found[gpus] = trial(Path(scratch, "gpu"))
     return pd.DataFrame(found)
 
 
@@ -74,41 +80,60 @@ def _try_device(competition: Competition, recipe: Recipe, seconds: float, folder
     if steps != [1, 2]:
         raise KitError(f"A run should have stopped after one step and resumed for another, but got to {steps}.")
     endless = dataclasses.replace(small, steps=1_000_000, validate_every=1_000_000)
-    timed = functools.partial(_pace, build_dataset(competition, endless, "all"), endless, seconds, folder / "none")
+    dataset = build_dataset(competition, endless, "all")
+    timed = functools.partial(_time_training, dataset, endless, seconds, folder / "none")
     rate, waiting = run_distributed(timed, default_processes(small.batch_size))
     steps_an_hour = 3600 * rate / recipe.batch_size
     return {
         "trains, resumes and exports": "yes",
         "examples a second": f"{rate:,.1f}",
         "waiting for data": f"{waiting:.0%}",
+        "echo that would feed it": str(advised_echo(recipe.echo, waiting)),
         "steps an hour": f"{steps_an_hour:,.0f}",
         **({f"hours for {recipe.steps:,} steps": f"{recipe.steps / steps_an_hour:,.1f}"} if recipe.steps else {}),
         **_scoring(Run.open(folder)),
     }
 
 
-def _pace(dataset: Dataset, recipe: Recipe, seconds: float, checkpoint: Path, world: World) -> tuple[float, float]:
-    """Examples a second and the share spent waiting, once the device is tuned and the readers have no head start."""
+def advised_echo(echo: int, waiting: float) -> int:
+    """The least `echo` at which the readers keep up, given the share of the time spent `waiting` for them now."""
+    return max(echo, math.ceil(echo * (1 - _MOST_WAITING) / (1 - waiting)))
+
+
+def _time_training(
+    dataset: Dataset, recipe: Recipe, seconds: float, checkpoint: Path, world: World, callback: Callback | None
+) -> tuple[float, float]:
     loader = Loader(dataset, recipe, 0, ClipReader([]))  # which keeps no recording in memory
-    for clip in dataset.pools[0].clips * recipe.salient:
-        loader.reader.salience(clip.path)
-    trainer = Trainer(build_model(recipe, len(dataset.classes)), loader, LOSSES[recipe.loss], None, checkpoint, world)
-    state, clock = trainer.state, Clock()
+    if recipe.salient:
+        for clip in dataset.pools[0].clips:
+            loader.reader.salience(clip.path)
+    model = build_model(recipe, len(dataset.classes))
+    trainer = Trainer(model, loader, LOSSES[recipe.loss], None, checkpoint, world, callback)
     with contextlib.closing(trainer.batches()) as batches:
-        for _ in range(5 if world.device.type == "cuda" else 1):
-            trainer.timed_steps(batches, clock)
-        first_step, state.seconds, state.waited = state.step, 0.0, 0.0
-        while world.broadcast(state.seconds < seconds):
-            trainer.timed_steps(batches, clock)
-    return (state.step - first_step) * recipe.batch_size / state.seconds, state.waited / state.seconds
+        return pace(trainer, batches, seconds)
+
+
+def pace(trainer: Trainer, batches: Iterator[Batch], seconds: float) -> tuple[float, float]:
+    """Examples a second and the share spent waiting, once the device is tuned and the readers have no head start."""
+    state = trainer.state
+    clock = Clock()
+    for _ in range(5 if trainer.world.device.type == "cuda" else 1):
+        trainer.timed_steps(batches, clock)
+    first_step = state.step
+    state.seconds = state.waited = 0.0
+    while trainer.world.broadcast(state.seconds < seconds):
+        trainer.timed_steps(batches, clock)
+    return (state.step - first_step) * trainer.recipe.batch_size / state.seconds, state.waited / state.seconds
 
 
 def _scoring(run: Run) -> dict[str, str]:
     minute = audio.trial_noise(60 * audio.RATE)
     network = fastest_networks(usable_cores())(run.onnx_path, run.spec)
-    on_cpu, _, own = (compute_timelines([one], [minute])[0] for one in (run.network(usable_cores()), network, network))
+    on_cpu = compute_timelines([run.network(usable_cores())], [minute])[0]
+    compute_timelines([network], [minute])  # the first pass is a slow one
+    timeline = compute_timelines([network], [minute])[0]
     return {
         "scores in": "PyTorch" if network.batched else "ONNX Runtime",
-        "network seconds per audio minute": f"{own.cost_s:.3f}",
-        "largest logit difference from the CPU": f"{np.abs(own.logits - on_cpu.logits).max():.1g}",
+        "network seconds per audio minute": f"{timeline.cost_s:.3f}",
+        "largest logit difference from the CPU": f"{np.abs(timeline.logits - on_cpu.logits).max():.1g}",
     }

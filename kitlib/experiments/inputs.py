@@ -1,10 +1,14 @@
 """What a run is given beside its data: weights to start from and teachers. Inputs that would do nothing are refused."""
 
+import contextlib
+import json
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import safetensors
 
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.folds import Fold
@@ -17,7 +21,6 @@ from kitlib.inference.run import Run, find_runs
 from kitlib.recipes import RECIPES, Recipe
 from kitlib.teachers.pseudo_labels import PseudoLabels, label_soundscapes
 from kitlib.teachers.teacher import Teachers, for_fold, teachers_by_fold
-from kitlib.training.checkpoint import seen_by_weights
 
 _PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples")
 _NETWORK_SETTINGS = (
@@ -55,7 +58,7 @@ class StartingPoint:
         ancestor = Run.open(path) if path.is_dir() else None
         digest = file_digest(path / "model.safetensors" if ancestor else path)
         origins = Origins(competition)
-        seen = origins.with_doubt(ancestor.seen if ancestor else seen_by_weights(path), path) | origins.declared(
+        seen = origins.with_doubt(ancestor.seen if ancestor else _seen_by_weights(path), path) | origins.declared(
             declared
         )
         return cls(
@@ -164,3 +167,12 @@ def _changed(recipe: Recipe, settings: Sequence[str]) -> list[str]:
         [name for name in settings if getattr(recipe, name) != getattr(named, name)] for named in RECIPES.values()
     )
     return min(differences, key=len)
+
+
+def _seen_by_weights(path: Path) -> frozenset[str]:
+    """What a run's model.safetensors has seen, wherever it was copied. Other files do not say."""
+    if path.suffix != ".safetensors":
+        return frozenset()
+    with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
+        return frozenset(json.loads((file.metadata() or {}).get("kitlib_seen", "[]")))
+    return frozenset()  # loading it names the fault

@@ -1,4 +1,4 @@
-"""Carrying out a run, in each of its processes: from the starting model to the export, within the time limit."""
+"""Carrying out a run: from the starting model to the export, within the time limit."""
 
 import contextlib
 import copy
@@ -7,11 +7,14 @@ import functools
 import gc
 import json
 import shutil
+import sys
 import tempfile
 import time
+from collections import ChainMap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.swa_utils import update_bn
@@ -19,6 +22,7 @@ from torch.optim.swa_utils import update_bn
 from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.experiments.folder import RunFolder
+from kitlib.experiments.launch import gather, run_distributed, torchrun_world
 from kitlib.experiments.weights import load_weights
 from kitlib.export.to_onnx import export
 from kitlib.inference.network import NetworkSpec
@@ -29,13 +33,13 @@ from kitlib.models.model import Model
 from kitlib.recipes import Recipe
 from kitlib.teachers.probe import fit_probe
 from kitlib.teachers.teacher import TeacherOutputs, Teachers
-from kitlib.training.checkpoint import save_tensors
+from kitlib.training.checkpoint import TrainingState, checkpoint_step, save_tensors
 from kitlib.training.clips import Clip, ClipReader
 from kitlib.training.dataset import Dataset
-from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.loop import Callback, Trainer
 from kitlib.training.losses import LOSSES, Loss, softmax
+from kitlib.training.world import World
 
 _CLOSING_S = 10  # for the last checkpoint, and for a notebook to start its kernel and draw its curves
 
@@ -57,23 +61,62 @@ class Job:
         return self.own_parts.get("loss", LOSSES[self.recipe.loss])
 
 
-def run_job(job: Job, world: World) -> Run:
-    """One process's part. The first holds the run's lock, so that no second training can touch its folder."""
-    if job.recipe.batch_size % world.size:
-        raise KitError(f"batch_size={job.recipe.batch_size} cannot be shared evenly among {world.size} processes.")
-    with job.folder.claim() if world.rank == 0 else contextlib.nullcontext() as run:
+class _Trained(NamedTuple):
+    """What the first of a run's processes hands back, beside the files that it has exported."""
+
+    state: TrainingState
+    unreadable: dict[str, str]
+    spec: NetworkSpec
+
+
+def run_job(job: Job, processes: int) -> Run:
+    """Claim the run's folder, so that no second training can touch it, and fill it unless the run is finished.
+
+    Under torchrun, its processes are the ones, and the first holds the claim.
+    """
+    with torchrun_world() as world, job.folder.claim() if world.rank == 0 else contextlib.nullcontext() as run:
         if not world.broadcast(run and run.info["state"] == "finished"):
-            fit = _fit_probe if job.recipe.predictor == "probe" else _fit_network
-            fit(job, world)
-            if world.device.type == "cuda":
-                gc.collect()  # recorded graphs hold their memory in a reference cycle
+            if job.recipe.predictor != "probe":
+                _fit_network(job, processes, world)
+            elif world.rank == 0:
+                _fit_probe(job, world)
         return Run(job.folder.path, world.broadcast(run and Run.open(job.folder.path).info))  # type: ignore[arg-type]
 
 
-def _fit_network(job: Job, world: World) -> None:
+def _fit_network(job: Job, processes: int, world: World) -> None:
+    with tempfile.TemporaryDirectory() as scratch, _naming_the_checkpoint(job.folder.checkpoint):
+        # A callback may hold an open file or a connection, so it stays in this process.
+        work = functools.partial(_train, dataclasses.replace(job, callback=None), Path(scratch))
+        trained = work(world, job.callback) if world.size > 1 else run_distributed(work, processes, job.callback)
+
+        def copy_export(folder: Path) -> NetworkSpec:
+            for path in Path(scratch).iterdir():
+                shutil.copyfile(path, folder / path.name)
+            return trained.spec
+
+        if trained:
+            job.folder.store(trained.state, trained.unreadable, copy_export)
+    if torch.cuda.is_initialized():
+        gc.collect()  # recorded graphs hold their memory in a reference cycle
+
+
+@contextlib.contextmanager
+def _naming_the_checkpoint(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        if step := checkpoint_step(checkpoint):
+            print(f"Training failed. Run it again to go on from step {step:,}, in {checkpoint}.", file=sys.stderr)
+        raise
+
+
+def _train(job: Job, export_folder: Path, world: World, callback: Callback | None) -> _Trained | None:
+    """One process's part. The first exports the result."""
     recipe = job.recipe
     dataset = job.dataset
     checkpoint = job.folder.checkpoint
+    if recipe.batch_size % world.size:
+        raise KitError(f"batch_size={recipe.batch_size} cannot be shared evenly among {world.size} processes.")
     if world.broadcast(checkpoint.exists()) != checkpoint.exists():
         raise KitError(f"To resume, every machine must see {job.folder.path}. Put it on a shared disk, or copy it.")
     if "model" in job.own_parts:  # its front end subtracts no median, so it must train at the recordings' own levels
@@ -81,34 +124,46 @@ def _fit_network(job: Job, world: World) -> None:
     deadline = job.deadline
     if job.teachers:
         began = time.monotonic()
-        dataset = dataclasses.replace(dataset, soft_targets=_teacher_outputs(job, job.teachers, []))
+        dataset = dataclasses.replace(dataset, soft_targets=_shared_teacher_pass(job, job.teachers, world))
         deadline += time.monotonic() - began
     paths = [clip.path for clip in dataset.training_clips + dataset.validation.clips]
     loader = Loader(dataset, recipe, job.seed, ClipReader(paths, work_of(job.folder.path)))
-    model = _starting_model(job)
-    waves = loader.batch(0).waves
-    excerpt = waves[0].numpy()
-    trainer = Trainer(model, loader, job.loss, job.own_parts.get("augmentation"), checkpoint, world, job.callback)
+    augmentation = job.own_parts.get("augmentation")
+    trainer = Trainer(_starting_model(job), loader, job.loss, augmentation, checkpoint, world, callback)
 
-    def export_into(folder: Path) -> NetworkSpec:
-        seen = json.dumps(sorted(dataset.seen))
-        save_tensors(folder / "model.safetensors", trainer.best_model.state_dict(), {"kitlib_seen": seen})
-        spec = export(trainer.best_model, recipe, dataset.classes, folder, excerpt)
-        return dataclasses.replace(spec, softmax=job.loss is softmax)
-
-    # A trial shows now that the model can be exported, and how much time to keep for it.
-    began = time.monotonic()
-    trial = copy.deepcopy(model)
-    # Without its batch norms' statistics, a deep network's logits vanish or explode, and say nothing of the export.
-    update_bn([waves[:4]], trial, world.device)
-    with tempfile.TemporaryDirectory() as scratch:
-        export(trial, recipe, dataset.classes, Path(scratch), excerpt)
-    del trial
-    kept_s = 1.5 * (time.monotonic() - began) + _CLOSING_S
+    kept_s = 1.5 * _try_export(trainer) + _CLOSING_S
     session_end = time.monotonic() + 60 * workspace.minutes_left()
     trainer.fit(deadline - kept_s, session_end - kept_s)
-    if world.rank == 0:
-        job.folder.store(trainer.state, loader.reader.unreadable, export_into)
+    unreadable = dict(ChainMap(*gather(loader.reader.unreadable, world)))
+    if world.rank > 0:
+        return None
+    seen = json.dumps(sorted(dataset.seen))
+    save_tensors(export_folder / "model.safetensors", trainer.best_model.state_dict(), {"kitlib_seen": seen})
+    spec = export(trainer.best_model, recipe, dataset.classes, export_folder, trainer.first_batch.waves[0].numpy())
+    return _Trained(trainer.state, unreadable, dataclasses.replace(spec, softmax=job.loss is softmax))
+
+
+def _try_export(trainer: Trainer) -> float:
+    """Show before training that the model can be exported. Returns the seconds that this takes."""
+    began = time.monotonic()
+    waves = trainer.first_batch.waves
+    trial = copy.deepcopy(trainer.model)
+    # Without its batch norms' statistics, a deep network's logits vanish or explode, and say nothing of the export.
+    update_bn([waves[:4]], trial, trainer.world.device)
+    with tempfile.TemporaryDirectory() as scratch:
+        export(trial, trainer.recipe, trainer.loader.dataset.classes, Path(scratch), waves[0].numpy())
+    return time.monotonic() - began
+
+
+def _shared_teacher_pass(job: Job, teachers: Teachers, world: World) -> TeacherOutputs:
+    """Each process scores its share of the recordings on its own device, and all get the whole."""
+    paths = list(dict.fromkeys(clip.path for pool in job.dataset.pools for clip in pool.clips))
+    own_paths = paths[world.rank :: world.size] or paths
+    share = TeacherOutputs.compute(teachers, own_paths, job.dataset.classes, work_of(job.folder.path))
+    shares = gather(share, world)
+    embeddings = dict(ChainMap(*(share.embeddings for share in shares)))
+    logits = dict(ChainMap(*(share.logits for share in shares)))
+    return dataclasses.replace(share, embeddings=embeddings, logits=logits)
 
 
 def _starting_model(job: Job) -> AnyModel:

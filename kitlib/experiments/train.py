@@ -1,7 +1,6 @@
 """Training a run: what it learns from, and what makes it this run."""
 
 import dataclasses
-import functools
 import math
 import time
 from collections.abc import Iterable, Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from kitlib import workspace
 from kitlib.base.errors import KitError
-from kitlib.base.settings import Positive, Whole, checked
+from kitlib.base.settings import Count, Positive, Whole, checked
 from kitlib.competition.corrections import with_corrections
 from kitlib.competition.extras import with_extras
 from kitlib.competition.folds import Fold
@@ -20,6 +19,7 @@ from kitlib.experiments.folder import RunFolder, copies_of
 from kitlib.experiments.identity import data_digest, family_digest
 from kitlib.experiments.inputs import StartingPoint, Teaching, refuse_idle_inputs
 from kitlib.experiments.job import Job, run_job
+from kitlib.experiments.launch import default_processes
 from kitlib.experiments.own_parts import describe_parts
 from kitlib.files.audio import audio_in
 from kitlib.files.storage import StrPath, as_paths, file_digest, fingerprint, plain_name, refuse_inside
@@ -29,7 +29,6 @@ from kitlib.inference.run_info import complete
 from kitlib.models.build import MakeModel, MakePredictor
 from kitlib.recipes import Recipe, get_recipe
 from kitlib.training.dataset import Dataset
-from kitlib.training.distributed import default_processes, run_distributed
 from kitlib.training.loop import Augmentation, Callback
 from kitlib.training.losses import Loss
 
@@ -85,7 +84,7 @@ def train(
     predictor : `(bands, outputs)` to a module from (batch, 1, bands, frames) to (batch, outputs, rows, steps).
     loss : `(logits, targets)` to a value per example, per target, or for the whole batch.
     augmentation : `(waves, targets)` to new ones, after the recipe's own.
-    callback : is given each row of the history as it is made.
+    callback : is given each row of the history as it is made, in this process.
     same_code : your word that your own parts do what they did for the stored run, where the kit cannot tell.
     """
     started = started or time.monotonic()
@@ -148,8 +147,7 @@ def train(
     run_folder = RunFolder(folder, info, dataset.seen, resume_from, same_code)
     deadline = started + teaching.seconds + 60 * (minutes or math.inf)
     job = Job(run_folder, recipe, seed, dataset, start.path, teaching.teachers, deadline, own_parts, callback)
-    processes = processes or (1 if recipe.predictor == "probe" else default_processes(recipe.batch_size))
-    return run_distributed(functools.partial(run_job, job), processes)
+    return run_job(job, checked("processes", processes or default_processes(recipe.batch_size), Count))
 
 
 def _time_limit(recipe: Recipe, max_minutes: float | None) -> float | None:

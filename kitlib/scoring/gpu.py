@@ -1,6 +1,7 @@
 """Scoring on a GPU where there is one. A submission never does: Kaggle gives it none."""
 
 import copy
+import os
 import shutil
 import sys
 import threading
@@ -18,11 +19,22 @@ from kitlib.inference.run import Run
 
 def current_gpu() -> str:
     """The PyTorch name of this thread's GPU, or nothing."""
-    if not shutil.which("nvidia-smi"):  # which spares the seconds that torch takes to import
+    if not visible_gpus():
         return ""
     import torch
 
     return f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else ""
+
+
+def visible_gpus() -> list[str]:
+    """This process's GPUs, as CUDA_VISIBLE_DEVICES names them. Counting takes none of their memory."""
+    if not shutil.which("nvidia-smi"):  # which spares the seconds that torch takes to import
+        return []
+    import torch
+
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
 
 
 def fastest_networks(threads: int) -> Callable[[Path, NetworkSpec], Network]:

@@ -1,6 +1,5 @@
 """How far a run has come, the learning rate that follows from it, and the checkpoint that holds it."""
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -74,13 +73,10 @@ class TrainingState:
 
 def save_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
     """Replace `path` in one step, or leave it as it was."""
-    try:
-        with atomic_file(path) as scratch:
-            # Copies, since safetensors refuses tensors that share memory, as tied weights and those of a GRU do.
-            copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-            safetensors.torch.save_file(copies, scratch, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise KitError(f"{path} could not be written: {error}. The run resumes from its last checkpoint.") from error
+    # Copies, since safetensors refuses tensors that share memory, as tied weights and those of a GRU do.
+    copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+    with atomic_file(path) as scratch:
+        safetensors.torch.save_file(copies, scratch, metadata)
 
 
 @dataclass(frozen=True)
@@ -118,15 +114,6 @@ class Checkpoint:
         if metadata["scaler"]:
             self.scaler.load_state_dict(metadata["scaler"])
         return TrainingState(**metadata["progress"])
-
-
-def seen_by_weights(path: Path) -> frozenset[str]:
-    """What a run's model.safetensors has seen, wherever it was copied. Other files do not say."""
-    if path.suffix != ".safetensors":
-        return frozenset()
-    with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "pt") as file:
-        return frozenset(json.loads((file.metadata() or {}).get("kitlib_seen", "[]")))
-    return frozenset()  # loading it names the fault
 
 
 def checkpoint_step(path: Path) -> int:

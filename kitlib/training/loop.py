@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
@@ -22,11 +23,11 @@ from kitlib.training.augment import Batch, augment
 from kitlib.training.average import WeightAverage
 from kitlib.training.checkpoint import Checkpoint
 from kitlib.training.clock import Clock
-from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.losses import Loss, held_out_scores, mean_loss
 from kitlib.training.student import Student
 from kitlib.training.wiring import check_wiring
+from kitlib.training.world import World
 
 Augmentation = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # waves and targets
 Callback = Callable[[dict[str, float | None]], object]  # a row of the history
@@ -41,6 +42,7 @@ class Trainer:
     ----------
     model : the network that is trained.
     learner : how a step calls it: with a head for soft targets, as CUDA graphs, and over several GPUs, as each applies.
+    first_batch : for trials of the model. It is the same in every process.
     """
 
     def __init__(
@@ -67,7 +69,8 @@ class Trainer:
         learner.to(world.device).train()
         if world.device.type != "cuda":
             speed.tune_for_cpu(model)
-        check_wiring(learner, self.batch_loss, loader.batch(0, 0, world.size))
+        self.first_batch = loader.batch(0, 0, world.size)
+        check_wiring(learner, self.batch_loss, self.first_batch)
         self.optimizer = make_optimizer(learner, model.body_parameters(), self.recipe)
         self.scaler = torch.GradScaler(world.device.type, enabled=self.precision == torch.float16)
         self.average = WeightAverage(model, self.recipe.average_weights) if self.recipe.average_weights else None
@@ -118,8 +121,7 @@ class Trainer:
         self.scaler.scale(loss).backward()
         if recipe.clip_gradients:
             self.scaler.unscale_(self.optimizer)
-            parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-            nn.utils.clip_grad_norm_(parameters, recipe.clip_gradients)
+            nn.utils.clip_grad_norm_(self.learner.parameters(), recipe.clip_gradients)
         self.scaler.step(self.optimizer)  # which skips a step that overflowed
         self.scaler.update()
         state.step += 1
@@ -237,7 +239,7 @@ class Trainer:
         return torch.autocast(self.world.device.type, self.precision, self.precision is not None, cache_enabled=False)
 
     def _recorded(self, learner: nn.Module) -> nn.Module:
-        batch = self.loader.batch(0, self.world.rank, self.world.size).to(self.world.device)
+        batch = self.first_batch.to(self.world.device)
         inputs = (batch.waves, batch.embeddings) if self.loader.dataset.soft_targets else (batch.waves,)
         with speed.cudnn_tuning():
             return speed.Replayed(learner, inputs, self._autocast())
@@ -245,13 +247,13 @@ class Trainer:
 
 def make_optimizer(learner: nn.Module, body: list[nn.Parameter], recipe: Recipe) -> torch.optim.Optimizer:
     """Adam, in groups by whether a weight is of the pretrained body, and whether it decays. Norms and biases do not."""
-    learnt = [parameter for parameter in learner.parameters() if parameter.requires_grad]
     in_body = set(map(id, body))
-    groups = []
-    for is_pretrained in (True, False):
-        for decays in (True, False):
-            parameters = [one for one in learnt if (id(one) in in_body) == is_pretrained and (one.ndim > 1) == decays]
-            weight_decay = recipe.weight_decay if decays else 0.0
-            if parameters:
-                groups.append({"params": parameters, "pretrained": is_pretrained, "weight_decay": weight_decay})
+    by_kind = defaultdict(list)
+    for parameter in learner.parameters():
+        if parameter.requires_grad:
+            by_kind[id(parameter) in in_body, parameter.ndim > 1].append(parameter)
+    groups = [
+        {"params": parameters, "pretrained": is_pretrained, "weight_decay": recipe.weight_decay if decays else 0.0}
+        for (is_pretrained, decays), parameters in sorted(by_kind.items(), reverse=True)  # as checkpoints count them
+    ]
     return torch.optim.Adam(groups, decoupled_weight_decay=recipe.optimizer == "adamw", fused=True)

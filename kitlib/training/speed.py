@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import platform
 import warnings
@@ -48,15 +49,10 @@ def cudnn_tuning() -> contextlib.AbstractContextManager:
     return torch.backends.cudnn.flags(enabled=True, benchmark=True)
 
 
-def norm_snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that puts the batch norms' statistics back to what they are now."""
-    statistics = [buffer.clone() for buffer in model.buffers()]
-
-    def restore() -> None:
-        for buffer, before in zip(model.buffers(), statistics):
-            buffer.copy_(before)
-
-    return restore
+def norm_snapshot(model: nn.Module) -> Callable[[], object]:
+    """A function that puts the batch norms' statistics back, in place, to what they are now."""
+    statistics = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    return functools.partial(model.load_state_dict, statistics, strict=False)
 
 
 class _ChannelsLastSqueezeExcite(SqueezeExcite):

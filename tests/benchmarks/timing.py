@@ -41,6 +41,17 @@ def synthetic_audio(path, minutes, seed=0):
     return Path(path)
 
 
+class RandomCrops:
+    """What a plain DataLoader reads: 5 s from anywhere in a one-minute file, and its targets."""
+
+    def __init__(self, pool):
+        self.pool = pool
+
+    def __getitem__(self, number):
+        row, start = np.random.default_rng(number).integers([len(self.pool.clips), 55 * RATE])
+        return soundfile.read(self.pool.clips[row].path, 5 * RATE, start, dtype="float32")[0], self.pool.targets[row]
+
+
 def from_disk(folder):
     """A loader for `gpu` on one-minute Ogg files, after what a run does only once: salience and backgrounds."""
     demo = kitlib.read_competition(make_demo(folder / "demo"))

@@ -1,59 +1,68 @@
-"""What an example costs against a plain read, how that scales, and the `cpu` recipe's step against a plain loop."""
+"""What a distinct excerpt costs against a plain DataLoader's, and the `cpu` recipe's step against a plain loop."""
 
 import contextlib
 import itertools
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-import soundfile
+import psutil
 import torch
-from timing import from_disk, medians
+from timing import RandomCrops, from_disk, medians
+from torch.utils.data import DataLoader
 
 import kitlib
-from kitlib.base.parallel import usable_cores
 from kitlib.experiments.examples import build_dataset
-from kitlib.files.audio import RATE
 from kitlib.training.clips import ClipReader
-from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.loop import Trainer
 from kitlib.training.losses import softmax
+from kitlib.training.world import World
 
 STEPS = 8
 
 
+def cpu_seconds():
+    """Of this process and its readers."""
+    this = psutil.Process()
+    return sum(sum(process.cpu_times()[:2]) for process in [this, *this.children()])
+
+
+def cost(batches):
+    """CPU milliseconds an excerpt. The readers are as far ahead at the end as at the start."""
+
+    def take(count):
+        # Copying stands for pinning, and touches the shared memory as that does.
+        excerpts = 0
+        for batch in itertools.islice(batches, count):
+            waves, *_ = [part.clone() for part in batch]
+            excerpts += len(waves)
+        used = 0
+        while cpu_seconds() > used + 0.015:  # until the readers rest
+            used = cpu_seconds()
+            time.sleep(1)
+        return excerpts
+
+    take(2)
+    began = cpu_seconds()
+    excerpts = take(2 * STEPS)
+    return 1000 * (cpu_seconds() - began) / excerpts
+
+
 def feeding(scratch):
-    loader, rng = from_disk(scratch), np.random.default_rng(0)
-    paths, count = [clip.path for clip in loader.dataset.pools[0].clips], STEPS * loader.recipe.batch_size
-
-    def plain_reads():
-        for path, start in zip(rng.choice(paths, count), rng.integers(55 * RATE, size=count)):
-            soundfile.read(path, 5 * RATE, start, dtype="float32")
-
-    def in_processes():
-        with contextlib.closing(loader.batches(0, usable_cores())) as batches:
-            next(batches)  # they start, and read what the first echoes need
-            began = time.perf_counter()
-            for _ in itertools.islice(batches, 20 * STEPS):
-                pass
-            return time.perf_counter() - began
-
-    def alone():
-        for step in range(0, STEPS, loader.recipe.echo):  # the steps between use these again
-            loader.batch(step)
-
-    torch.set_num_threads(1)
-    seconds = medians({"plain": plain_reads, "kit": alone})
-    seconds["processes"] = statistics.median(in_processes() for _ in range(3))
-    torch.set_num_threads(usable_cores())
-    one, several = count / seconds["kit"], 20 * count / seconds["processes"]
-    print(f"An example costs {seconds['kit'] / seconds['plain']:.2f} plain reads (target about 1): {one:.0f} a second")
-    print(f"Without its echo it would cost {loader.recipe.echo * seconds['kit'] / seconds['plain']:.2f}")
-    print(f"{usable_cores()} reading processes: {several:.0f} a second, ratio {several / one:.2f}")
-    print(f"Plain reads on one core: {count / seconds['plain']:.0f} a second")
+    """Two reading processes each, and no echo."""
+    loader = from_disk(scratch)
+    recipe = loader.recipe = loader.recipe.replace(echo=1)
+    pool = loader.dataset.pools[0]
+    held = Loader(loader.dataset, recipe, 0, ClipReader(clip.path for clip in loader.dataset.training_clips))
+    for number in range(STEPS):
+        held.batch(number)  # which finds the salience and makes the backgrounds
+    plain = cost(iter(DataLoader(RandomCrops(pool), recipe.batch_size, sampler=itertools.count(), num_workers=2)))
+    print(f"A plain DataLoader: {plain:.1f} CPU ms an excerpt")
+    for source, contestant in {"Ogg files": loader, "a set that is held in memory": held}.items():
+        with contextlib.closing(contestant.batches(0, 2)) as batches:
+            kit = cost(batches)
+        print(f"The kit, from {source}: {kit:.1f} ms with its noise, ratio {plain / kit:.2f} (target 2)")
 
 
 def step(scratch, demo):
@@ -61,10 +70,9 @@ def step(scratch, demo):
     recipe = kitlib.get_recipe("cpu", pretrained=False)
     dataset = build_dataset(demo, recipe, 0)
     examples = Loader(dataset, recipe, 0, ClipReader(clip.path for clip in dataset.training_clips))
-    batches, alone = [examples.batch(number) for number in range(STEPS)], World(0, 1, torch.device("cpu"))
-    trainer = Trainer(
-        kitlib.build_model(recipe, len(dataset.classes)), examples, softmax, None, scratch / "none", alone
-    )
+    batches = [examples.batch(number) for number in range(STEPS)]
+    model = kitlib.build_model(recipe, len(dataset.classes))
+    trainer = Trainer(model, examples, softmax, None, scratch / "none", World(0, 1, torch.device("cpu")))
     plain = kitlib.build_model(recipe, len(dataset.classes)).to(memory_format=torch.contiguous_format)
     optimizer = torch.optim.AdamW(plain.parameters())
 

@@ -11,6 +11,7 @@ from helpers import ROOT, run_notebook
 import kitlib
 from kitlib import KitError, cli, workspace
 from kitlib.experiments import rounds as rounds_module
+from kitlib.experiments import sweep as sweep_module
 from kitlib.teachers.pseudo_labels import PseudoLabels
 
 BRIEF = {"steps": 2, "batch_size": 2, "validation_clips": 2, "backgrounds": 2}
@@ -56,6 +57,49 @@ def test_a_sweep_from_elsewhere_trains_with_the_projects_loss(project, demo, tmp
     assert f"Training a with {project / 'notebooks/03_train.ipynb'}" in shown
     with pytest.raises(KitError, match="different run.*loss"):
         kitlib.train(demo, kitlib.get_recipe("demo", **BRIEF), tmp_path / "elsewhere/work/runs/a")
+
+
+MEETING = """
+import os
+from faults import wait_until
+from kitlib.base.parallel import usable_cores
+
+seat = f"{name} {os.environ['CUDA_VISIBLE_DEVICES']} {usable_cores()}"
+(work / f"{seat}.seat").touch()
+wait_until(lambda: len(list(work.glob("*.seat"))) == 2)
+"""
+
+
+def test_a_sweep_trains_a_fold_on_each_gpu_at_once(project, demo, tmp_path, monkeypatch):
+    path = project / "notebooks/03_train.ipynb"
+    notebook = nbformat.read(path, 4)
+    next(cell for cell in notebook.cells if "own_parts = " in cell.source).source += MEETING
+    nbformat.write(notebook, path)
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'tests'}")
+    monkeypatch.setattr(sweep_module, "visible_gpus", lambda: ["12", "13"])
+    monkeypatch.setattr(sweep_module, "usable_cores", lambda: 2)
+    folds = {"a": {"fold": 0}, "b": {"fold": 1}}
+    table = kitlib.sweep(path, folds, tmp_path, data_dir=str(demo.folder), recipe="demo", overrides=BRIEF)
+    assert {path.stem for path in tmp_path.glob("*.seat")} == {"a 12 1", "b 13 1"}
+    assert table[["state", "fold"]].to_numpy().tolist() == [["finished", 0], ["finished", 1]]
+    assert sorted(pd.read_csv(tmp_path / "experiments.csv")["name"]) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("jobs", "shared_out"),
+    [
+        ({"a": {}, "b": {}, "c": {}}, True),
+        ({"a": {"teacher": "first"}, "b": {"teacher": "first"}}, True),
+        ({"a": {}}, False),
+        ({"a": {}, "first": {}}, False),  # which is finished
+        ({"a": {}, "b": {"teacher": "a"}}, False),
+        ({"a": {}, "b": {"weights": "work/runs/a"}}, False),
+        ({"a": {}, "b": {"processes": 2}}, False),
+    ],
+)
+def test_only_enough_independent_runs_get_a_gpu_each(trained, monkeypatch, jobs, shared_out):
+    monkeypatch.setattr(sweep_module, "visible_gpus", lambda: ["0", "1"])
+    assert bool(sweep_module._gpus_to_share_out(ROOT / "notebooks/03_train.ipynb", jobs, trained)) == shared_out
 
 
 def test_rounds_differ_and_train_with_the_projects_loss(project, demo, trained):

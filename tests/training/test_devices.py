@@ -18,14 +18,15 @@ from torch.utils._pytree import tree_leaves
 
 import kitlib
 from kitlib import KitError, cli
+from kitlib.experiments.check import advised_echo
 from kitlib.experiments.examples import build_dataset
 from kitlib.scoring import gpu, load
 from kitlib.teachers.teacher import TeacherOutputs
 from kitlib.training import loop, losses, speed
 from kitlib.training.clips import ClipReader
-from kitlib.training.distributed import World
 from kitlib.training.loader import Loader
 from kitlib.training.speed import Replayed
+from kitlib.training.world import World
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICES = ["cpu", pytest.param("cuda:0", marks=needs_gpu)]
@@ -96,7 +97,7 @@ def test_a_tensor_that_is_left_behind_would_show(demo, tmp_path, monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 def test_fp16_skips_a_step_that_overflows_and_goes_on(demo, tmp_path, monkeypatch, device):
     monkeypatch.setattr(speed, "half_precision", lambda *_: torch.float16)
-    monkeypatch.setattr("kitlib.training.distributed._device", lambda _: torch.device(device))
+    monkeypatch.setattr("kitlib.experiments.launch._device", lambda _: torch.device(device))
     calls = itertools.count()
 
     def overflowing(logits, targets):
@@ -261,6 +262,11 @@ def test_an_outside_model_runs_on_the_gpu_or_says_why_not(demo, tmp_path, monkey
     assert kitlib.predict(run.folder, demo.recordings["path"][0]).equals(expected)
     assert windows_on_gpu[-1] == (not fault)
     assert fault in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("echo", "waiting", "advised"), [(1, 0.08, 1), (1, 0.3, 2), (2, 0.5, 4), (4, 0, 4)])
+def test_the_check_advises_the_echo_that_ends_the_waiting(echo, waiting, advised):
+    assert advised_echo(echo, waiting) == advised
 
 
 def test_the_check_tries_every_device(demo, tmp_path):

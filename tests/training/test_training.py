@@ -293,14 +293,6 @@ def test_a_run_sized_by_time_is_not_finished_by_having_none(demo, tmp_path):
     assert (run.info["state"], run.info["steps"]) == ("stopped", 1)
 
 
-def test_a_process_that_dies_at_its_start_is_an_error_and_no_hang(tmp_path):
-    (tmp_path / "unguarded.py").write_text(
-        "from kitlib.training.distributed import run_distributed; run_distributed(print, 2)"
-    )
-    script = subprocess.run([sys.executable, "unguarded.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert script.returncode and "KitError: A training process died at its start" in script.stderr
-
-
 def test_rounding_in_empty_bands_does_not_fail_the_export(demo, tmp_path):
     """A loud, pure tone leaves the other bands to each FFT's rounding, which a sensitive network then shows."""
     path = str(tmp_path / "tone.wav")
