@@ -13,7 +13,7 @@ from kitlib.base.errors import AudioError
 from kitlib.base.parallel import in_threads
 from kitlib.competition.folds import ALWAYS_TRAIN, GROUPINGS, held_out
 from kitlib.competition.reader import Competition
-from kitlib.competition.split import divided_groups, with_folds
+from kitlib.competition.split import divided_groups, whole_recordists, with_folds
 from kitlib.files import audio
 
 CHECKS = (
@@ -112,7 +112,7 @@ def fold_table(split: Competition) -> pd.DataFrame:
         windows = _judged_windows(split, folds)
         sites = sorted(set(windows["site"]) - {""})
         rows[fold] = {
-            "focal recordings": split.recordings["fold"].isin(folds).sum(),
+            "focal recordings": (split.recordings["fold"].isin(folds) & whole_recordists(split.recordings)).sum(),
             "labelled soundscapes": windows["file"].nunique(),
             "sites": ", ".join(sites),
             "classes in them": len(set().union(*windows["labels"]).intersection(split.scored_classes)),

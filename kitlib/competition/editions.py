@@ -130,6 +130,8 @@ def read_sample(folder: Path, names: Edition = EDITIONS[2026]) -> pd.DataFrame |
     if sample is None:
         return None
     headings = {names.column_name(names.sample_table, typed): typed for typed in sample.attrs["header"]}
+    if headings.get(""):
+        raise KitError(f"edition: columns cannot ignore {headings['']} in {names.sample_table}: a submission needs it.")
     sample.attrs["headings"] = {ours: headings[ours] for ours in _SAMPLE_COLUMNS if ours in headings}
     if sample.shape[1] == 2:  # with more, all others are classes
         sample = sample.rename(columns={typed: ours for ours, typed in sample.attrs["headings"].items()})
@@ -160,7 +162,7 @@ def _by_layout(folder: Path, sample: pd.DataFrame | None, names: Edition) -> Edi
 
     columns = [] if sample is None else [name.lower() for name in sample.columns if name != "row_id"]
     first_id = "" if sample is None else "".join(sample["row_id"][:1])
-    named = re.search(r"(?:birdclef\D*?|^BC)(20\d\d)", f"{first_id} {folder.resolve().name}")
+    named = re.search(r"(?:birdclef\D*?|^BC)(20\d\d)", f"{first_id} {folder.resolve().name}", re.IGNORECASE)
     year = int(named[1]) if named else 0
     if names.year > 2026:
         year = names.year

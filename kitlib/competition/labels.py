@@ -11,12 +11,14 @@ import pandas as pd
 from kitlib.base.errors import listing
 from kitlib.competition.annotated import annotated_windows
 from kitlib.competition.editions import EDITIONS, Edition
-from kitlib.competition.names import parse_soundscape_name, recording_id
+from kitlib.competition.names import parse_soundscape_name, soundscape_id
 from kitlib.competition.species import ClassFinder
 from kitlib.files import audio
 from kitlib.files.annotations import length_of
 from kitlib.files.storage import relative_name
 from kitlib.files.tables import folded, refuse_cells, seconds
+
+_MANY_FILES = 10
 
 
 def parse_labels(cells: Iterable[str], finder: ClassFinder) -> list[tuple[str, ...]]:
@@ -137,9 +139,11 @@ def describe_soundscapes(folder: Path, files: list[str], windows: pd.DataFrame) 
     """One row per soundscape, on disk or only in the labels, with the columns that `Competition` describes."""
     labelled = set(windows["file"])
     rows = [
-        (file, str(folder / file), recording_id(folder / file), *parse_soundscape_name(file), file in labelled)
+        (file, str(folder / file), soundscape_id(file), *parse_soundscape_name(file), file in labelled)
         for file in sorted({*files, *labelled})
     ]
-    return pd.DataFrame(rows, columns=["file", "path", "id", "site", "day", "hour", "labelled"]).astype(
-        {"labelled": bool}
-    )
+    table = pd.DataFrame(rows, columns=["file", "path", "id", "site", "day", "hour", "labelled"])
+    sites = table["site"]
+    if len(sites) >= _MANY_FILES and sites.is_unique and sites.str.isdigit().all():
+        table["site"] = ""  # these numbers count the files
+    return table.astype({"labelled": bool})

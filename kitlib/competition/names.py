@@ -49,6 +49,11 @@ def recording_id(file: object) -> str:
     return name
 
 
+def soundscape_id(file: str) -> str:
+    """The `recording_id` of a file that is named from its folder of soundscapes on, whatever that is called."""
+    return recording_id(f"_soundscapes/{file}")
+
+
 def below_soundscapes(file: object, *folders: str) -> str:
     """A file's name with its recorder's folders: those below `*_soundscapes`, or below one of `folders`."""
     parts = PurePath(str(file)).parts

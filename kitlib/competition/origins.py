@@ -16,7 +16,7 @@ import pandas as pd
 
 from kitlib.base.errors import KitError, listing
 from kitlib.competition.folds import Fold, held_out
-from kitlib.competition.names import parse_soundscape_name, recording_id
+from kitlib.competition.names import parse_soundscape_name, recording_id, soundscape_id
 from kitlib.competition.reader import Competition, read_competition
 from kitlib.files.audio import audio_in
 from kitlib.files.storage import content_sample, file_digest
@@ -99,7 +99,7 @@ class Origins:
             sites = self._sites_in(name)
             marks = self._by_name(name, sites, label_of.get(path, ""))
             # Other recorders write the same name at the same time, so it keeps its site, as a soundscape's id does.
-            marks.add(recording_id(f"_soundscapes/{min(sites)}/{Path(path).name}" if sites else path))
+            marks.add(soundscape_id(f"{min(sites)}/{Path(path).name}") if sites else recording_id(path))
             marks.add(recordist_mark(author_of.get(path, "")))
             marks |= self.by_path.get(originals.get(path, path), frozenset())
             self.by_path[path] = frozenset(marks - {""})

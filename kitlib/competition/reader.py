@@ -237,7 +237,11 @@ def _clean_recordings(
     known = set(finder.classes)
     source = folder / edition.train_table
     names = [relative_name(name, f"{source}, line {line}") for line, name in table["filename"].items()]
-    names = [name if "/" in name else f"{relative_name(label, source)}/{name}" for name, label in zip(names, primary)]
+    at_the_top = {path.name for path in (folder / edition.audio_dir).glob("*.*")}
+    names = [
+        name if "/" in name or name in at_the_top else f"{relative_name(label, source)}/{name}"
+        for name, label in zip(names, primary)
+    ]
     names = _as_on_disk(names, folder / edition.audio_dir)
     listed = parse_labels(text["secondary_labels"], finder)
     root = str(folder / edition.audio_dir)

@@ -135,7 +135,8 @@ def window_length(rows: Sequence[str], usual_s: float, classes: Sequence[str]) -
     """The seconds of a window, by a sample's row ids. It is `usual_s` where they allow that, or do not tell."""
     rows = sorted(rows)[:_ROWS_READ]
     step = min(filter(None, map(_last_number, rows)), default=usual_s)
-    lengths = [length for length in (usual_s, step, step / 1000) if 0.5 <= length <= _LONGEST_WINDOW_S]
+    in_ms = step / 1000 if len(rows) > 1 else usual_s  # a lone number may be a time of day
+    lengths = [length for length in (usual_s, step, in_ms) if 0.5 <= length <= _LONGEST_WINDOW_S]
     return next((length for length in lengths if _readings(rows, length, classes, ())), usual_s)
 
 

@@ -43,6 +43,10 @@ def with_folds(
         rows = _parse(table, competition, group_by)
         began_by = _first(rows["group_by"], "")
         competition = grouped(competition, group_by or began_by)
+        # Only the caller knows how a team's table was split, so the table must say it from now on.
+        is_told = began_by != _first(_parse(table, competition)["group_by"], "")
+        if is_told:
+            table = table.assign(group_by=rows["group_by"])
         is_teams = len(table) and "n_folds" not in table  # it holds for every recipe
         n_folds = _count_folds(rows, competition, path) if is_teams else n_folds or int(_first(rows["n_folds"], 0))
         rows = rows[rows["n_folds"].isin([0, n_folds]) & rows["group_by"].isin(["", competition.group_by])]
@@ -59,7 +63,7 @@ def with_folds(
             or split.group_by not in ("", began_by or default_grouping(split.soundscapes))
         ):
             columns.append("group_by")
-        if store and len(new):
+        if store and (len(new) or is_told):
             update_table(pd.concat([table, new[columns].map(as_text)]), path, table.attrs)
     _report_lost_judges(split, path)
     return split
@@ -102,15 +106,16 @@ def _parse(table: pd.DataFrame, competition: Competition, asked: str = "") -> pd
     A file is known by its id, so that it keeps its fold when it moves to another species' folder.
     """
     soundscapes = competition.soundscapes
-    paths = dict(zip(soundscapes["file"], soundscapes["path"]))
+    ids = dict(zip(soundscapes["file"], soundscapes["id"]))
     names = table["filename"].str.removeprefix("'")  # as `as_text` may have written it
-    rows = pd.DataFrame({"id": names.map(lambda name: recording_id(paths.get(name, name)))})
+    rows = pd.DataFrame({"id": names.map(lambda name: ids.get(name) or recording_id(name))})
     rows["fold"] = numbers(table, "fold")
     rows["n_folds"] = numbers(table, "n_folds").fillna(0) if "n_folds" in table else 0
     rows["group_by"] = table.get("group_by", "")
     is_fold = rows["fold"].isin(range(ALWAYS_TRAIN, 100)) & ((rows["fold"] < rows["n_folds"]) | (rows["n_folds"] == 0))
     refuse_cells(table, "fold", ~is_fold, "is not a fold's number from 0, or -1 for always training")
     refuse_cells(table, "group_by", ~rows["group_by"].isin(["", *GROUPINGS]), "is not site, day or file")
+    rows.loc[rows["id"].isin(competition.recordings["id"]), "group_by"] = ""  # a recording's fold holds for all
     unsaid = rows["id"].isin(soundscapes["id"]) & (rows["group_by"] == "")
     if len(competition.windows):
         rows.loc[unsaid, "group_by"] = _implied_grouping(rows[unsaid], soundscapes, asked)
@@ -138,8 +143,13 @@ def divided_groups(soundscapes: pd.DataFrame) -> list[str]:
     return sorted(set(counts.index[counts > 1]) & set(soundscapes["group"][soundscapes["labelled"]]))
 
 
+def whole_recordists(recordings: pd.DataFrame) -> pd.Series:
+    """A mask of the recordings whose recordist lies in one fold."""
+    return recordings.groupby("group")["fold"].transform("nunique") == 1
+
+
 def _report_lost_judges(split: Competition, path: Path) -> None:
-    """Labelled soundscapes are scarce. Say which of them the table keeps from scoring any run, without need."""
+    """Say which files the table keeps from scoring any run, without need."""
     soundscapes = split.soundscapes
     unrecorded = set(split.classes) - set(split.recordings["primary_label"])
     teaches_alone = _labels_by_file(split).map(unrecorded.intersection).map(bool).astype(bool)
@@ -148,8 +158,10 @@ def _report_lost_judges(split: Competition, path: Path) -> None:
     if lost:
         print(
             f"{path} never holds out the whole of {listing(sorted(lost))}, so those labelled soundscapes score no run. "
-            "Give each one fold there, or delete its rows."
+            "Give each one fold there, or delete its rows, or say in `group_by` how they were split."
         )
+    if divided := (~whole_recordists(split.recordings)).sum():
+        print(f"{path} divides the recordists of {divided:,} focal recordings, so those score no run.")
 
 
 def _labels_by_file(competition: Competition) -> pd.Series:

@@ -84,7 +84,7 @@ class Form:
     def _names(self) -> list[str]:
         """What the ids call each file. 2021's leave out the date."""
         if self.edition.form == "labels" and not any(re.search(r"_\d{8}(?!\d)", row) for row in self.sample[:1]):
-            return ["_".join(file.stem.split("_")[:2]) for file in self.files]
+            return [re.sub(r"_\d{8}$", "", file.stem) for file in self.files]
         return [file.stem for file in self.files]
 
     def _row_ids(self, counts: Sequence[int]) -> list[str]:

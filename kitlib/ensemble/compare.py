@@ -109,7 +109,7 @@ def _differences(runs: Sequence[Run]) -> pd.DataFrame:
             setting: str(value) for setting, value in info["recipe"].items() if setting not in idle
         }
         row |= {"recipe": name, "n_folds": str(info["n_folds"]), "teacher": ", ".join(info["teachers"])}
-        row["group_by"] = info["group_by"] or None
+        row["group_by"] = info["group_by"] or "the folder's"
         rows.append(row | {"weights": info["parent"] or "", "own parts": ", ".join(info["custom"])})
     table = pd.DataFrame(rows)
     differing = [name for name in table if name in shown and table[name].nunique() > 1]

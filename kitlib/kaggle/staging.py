@@ -67,7 +67,7 @@ def stage(
             raise KitError(f"{work} does not exist. Leave work_dir empty: on Kaggle it is /kaggle/working.")
         values["work_dir"] = ""
     if "data_dir" in values:
-        values["data_dir"] = values["data_dir"] or edition.get("slug", Edition.slug)
+        values["data_dir"] = values["data_dir"] or edition.get("slug", f"birdclef-{edition.get('year', Edition.year)}")
     for name in ("variations", "rounds"):
         if "notebook" in values and values.get(name, "") is None:
             raise KitError(f"{path} computes its {name}, so what they need is not known. Write them out, or use -p.")

@@ -205,3 +205,21 @@ def test_an_editions_settings_are_checked(setting, cause):
 def test_ones_own_table_of_recordings_takes_no_submission(tmp_path, demo):
     own = kitlib.read_competition(write(tmp_path, train="primary_label,filename,author\na,a/1.ogg,someone\n"))
     assert demo.takes_submissions and not own.takes_submissions
+
+
+def test_recordings_may_lie_in_one_folder_and_the_year_may_be_in_capitals(tmp_path):
+    folder = tmp_path / "BirdCLEF-2027"
+    (folder / "train_audio").mkdir(parents=True)
+    (folder / "train_audio/a.ogg").touch()
+    (folder / "train.csv").write_text(
+        "primary_label,filename,author\nowl,a.ogg,A B\nowl,b.ogg,A\N{NO-BREAK SPACE}B\n", "utf-8"
+    )
+    competition = kitlib.read_competition(folder)
+    assert list(competition.recordings["filename"]) == ["a.ogg", "owl/b.ogg"]
+    assert competition.edition.slug == "birdclef-2027" and competition.recordings["group"].nunique() == 1
+
+
+def test_a_column_of_the_sample_cannot_be_ignored(tmp_path):
+    (tmp_path / "sample_submission.csv").write_text("row_id,site,owl\na_5,S1,0\n")
+    with pytest.raises(KitError, match="cannot ignore site in sample_submission.csv"):
+        kitlib.read_competition(tmp_path, columns={"site": ""})

@@ -173,3 +173,10 @@ def test_rows_without_a_file_and_windows_without_a_row_are_named():
     form = Form(EDITIONS[2026], CLASSES, CLASSES, [file], rows("end", "a_1", 2) + rows("end", "b_1", 2))
     missing, spare = form.gaps({file: np.zeros((3, 2))})
     assert "2 rows of the sample match no window" in missing and spare.endswith("left out: a_1_15.")
+
+
+def test_names_in_the_form_of_2021_lose_only_a_date():
+    files = [Path("BC2027_Test_0001.ogg"), Path("BC2027_Test_0002.ogg")]
+    form = Form(EDITIONS[2021], ["owl"], ["owl"], files, ["BC2027_Test_0001_5", "BC2027_Test_0001_10"])
+    table = form.table({file: np.ones((1, 1)) for file in files})
+    assert list(table["row_id"]) == ["BC2027_Test_0001_5", "BC2027_Test_0002_5"]

@@ -171,3 +171,56 @@ def test_a_split_with_rows_that_always_train_can_grow_and_keeps_its_look(demo, t
     for _ in range(2):
         split = with_folds(demo, 10, path)
     assert split.n_folds == 2 and list(split.recordings["fold"]) == list(folds) and path.read_text().startswith(typed)
+
+
+def teams_table(demo, path, **columns):
+    """Recordists in three folds, and soundscapes dealt out file by file."""
+    files = [*demo.recordings["filename"], *demo.soundscapes["file"]]
+    folds = [*demo.recordings["group"] % 3, *demo.soundscapes.groupby("site").cumcount() % 3]
+    pd.DataFrame({"filename": files, "fold": folds, **columns}).to_csv(path, index=False)
+    return path
+
+
+def test_a_teams_table_keeps_the_grouping_that_it_was_first_used_with(demo, tmp_path):
+    path = teams_table(demo, tmp_path / "folds.csv")
+    first = with_folds(demo, 0, path, "file")
+    again = with_folds(demo, 0, path)
+    assert again.group_by == "file" and again.soundscapes["fold"].equals(first.soundscapes["fold"])
+
+
+def test_a_teams_recordings_keep_their_folds_under_another_grouping(demo, tmp_path):
+    path = teams_table(demo, tmp_path / "folds.csv", group_by="file")
+    assert list(with_folds(demo, 0, path, "site").recordings["fold"]) == list(
+        with_folds(demo, 0, path).recordings["fold"]
+    )
+
+
+def test_a_teams_table_that_divides_recordists_is_said_to_judge_none_of_them(demo, tmp_path, capsys):
+    recordings = demo.recordings.assign(group=0, author="one")
+    folds = recordings.groupby("primary_label").cumcount() % 2
+    recordings[["filename"]].assign(fold=folds).to_csv(tmp_path / "folds.csv", index=False)
+    split = with_folds(dataclasses.replace(demo, recordings=recordings), 0, tmp_path / "folds.csv")
+    assert not kitlib.fold_table(split)["focal recordings"].any()
+    assert f"divides the recordists of {len(recordings)} focal recordings" in capsys.readouterr().out
+
+
+def with_soundscapes(folder, files, **edition):
+    pd.DataFrame({"primary_label": "owl", "filename": ["a.ogg", "b.ogg"]}).to_csv(folder / "train.csv", index=False)
+    labels = pd.DataFrame({"filename": files, "start": 0, "end": 5, "primary_label": "owl"})
+    labels.to_csv(folder / "train_soundscapes_labels.csv", index=False)
+    return kitlib.read_competition(folder, **edition)
+
+
+def test_sites_that_write_the_same_names_keep_their_folds_in_a_renamed_folder(tmp_path):
+    files = [f"{site}/2027010{day}_050000.wav" for site in ("North", "South", "East") for day in (1, 2)]
+    competition = with_soundscapes(tmp_path, files, soundscape_dir="field_audio")
+    for _ in range(2):
+        soundscapes = with_folds(competition, 3, tmp_path / "folds.csv").soundscapes
+        assert sorted(soundscapes["fold"]) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_number_that_counts_the_files_is_no_site(tmp_path):
+    competition = with_soundscapes(tmp_path, [f"BC2027_{n:04}_2027010{n % 4 + 1}_050000.ogg" for n in range(12)])
+    split = with_folds(competition)
+    assert split.group_by == "day" and split.soundscapes["group"].nunique() == 4
+    assert "12 files give no site" in str(competition)
