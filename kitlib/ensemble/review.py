@@ -162,13 +162,11 @@ def review(
         blend = Blend.of(competition, oof.members, PostProcessing())
     if oof.files.empty:
         return Review(oof, blend, np.zeros((0, len(competition.classes))), {}, about)
-    calibrated = blend.for_probabilities()
-    scores = {member.name: oof.scores(member, calibrated.rule) for member in blend.members}
+    people = blend.for_probabilities()
+    scores = {member.name: oof.scores(member, people.rule) for member in blend.members}
     singles = {
-        name: np.where(np.isnan(single.windows), np.nan, calibrated.probabilities([single]))
+        name: np.where(np.isnan(single.windows), np.nan, people.probabilities([single]))
         for name, single in scores.items()
     }
     is_unknown = np.isnan(list(singles.values())).all(axis=0)
-    return Review(
-        oof, blend, np.where(is_unknown, np.nan, calibrated.probabilities(list(scores.values()))), singles, about
-    )
+    return Review(oof, blend, np.where(is_unknown, np.nan, people.probabilities(list(scores.values()))), singles, about)

@@ -54,11 +54,11 @@ def case_figure(review: Review, case: pd.Series) -> Figure:
     spans = [(first, oof.window_s) for first in starts[oof.truth[rows, column]]]
     below.broken_barh(spans, (-0.05, 1.1), color="0.85", label="in the label")
     below.hlines(review.blended[oof.rows[rows], column], starts, starts + oof.window_s, "black", label="together")
-    calibrated = review.blend.for_probabilities()
+    people = review.blend.for_probabilities()
     scale, shift = review.blend.calibration or (1, 0)
     for number, member in enumerate(review.blend.members):
         for run, line in enumerate(line for line in oof.timelines[member][file] if code in line.classes):
-            values = expit(scale * calibrated.rule.logits(line)[:, line.classes.index(code)] + shift)
+            values = expit(scale * people.rule.logits(line)[:, line.classes.index(code)] + shift)
             below.plot(line.times + offset, values, ".-", color=f"C{number}", label=None if run else text(member.name))
     for edge in (case["start"], case["end"]):
         above.axvline(edge, color="white", linestyle="--")
