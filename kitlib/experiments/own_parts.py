@@ -107,7 +107,7 @@ def _source(function: Callable) -> str:
 
 def _plain_values(part: Any, methods: list[tuple[Callable, object]]) -> dict[str, str]:
     """Numbers and texts, and lists and dicts of them, as JSON. They may act late or seldom, unseen by the trial."""
-    named = {}
+    named: dict[str, object] = {}
     for function, owner in methods:
         named |= _named_values(function, owner)
     if isinstance(part, functools.partial):
