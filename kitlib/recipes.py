@@ -13,9 +13,8 @@ from kitlib.spectrogram import Spectrogram
 _LOCAL_PREDICTORS = ("cnn14", "resnet38")
 OWN_PREDICTORS = ("vanilla", "resnet", *_LOCAL_PREDICTORS, "tiny", "probe")
 _PROBE_SETTINGS = {
-    *("predictor", "secondary_target", "balance", "soundscape_share", "pseudo_share", "n_folds", "classes", "taxa"),
-    *("backgrounds", "loss", "steps", "epochs", "batch_size", "learning_rate", "weight_decay", "dropout"),
-    *("validation_clips", "place", "radius_km", "distance_power"),
+    *("predictor", "secondary_target", "n_folds", "classes", "taxa", "backgrounds", "validation_clips"),
+    *("place", "radius_km", "distance_power"),
 }
 
 
@@ -107,7 +106,6 @@ class Recipe(Checked):
         super().__post_init__()
         rules = {
             "fmin must be below fmax": self.fmin < self.fmax,
-            "a probe needs a number of steps": self.steps or self.epochs or self.predictor != "probe",
             "snr_db must be the lowest and the highest ratio": not self.snr_db
             or (len(self.snr_db) == 2 and self.snr_db[0] <= self.snr_db[1]),
             "n_folds must be at least 2, or 0 for the work folder's": self.n_folds != 1,
@@ -233,10 +231,10 @@ RECIPES = {
         snr_db=(-5, 15), backgrounds=24, strange_calls=0,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
+    # Any share lets all labelled windows in, and the shortest excerpt keeps their labels apart.
     "probe": Recipe(
-        predictor="probe", balance=1, secondary_target=0, soundscape_share=0.15, backgrounds=1000,
-        optimizer="adamw", schedule="cosine", steps=400, batch_size=128, learning_rate=2e-3, weight_decay=5,
-        dropout=0.3, validation_clips=2000,
+        predictor="probe", secondary_target=0, soundscape_share=0.15, excerpt_s=1, backgrounds=1000,
+        validation_clips=2000,
     ),
 }  # fmt: skip
 

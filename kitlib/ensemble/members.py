@@ -12,6 +12,7 @@ from kitlib.inference.run import Run, runs_by_digest
 from kitlib.scoring.stored import cpu_seconds
 
 Groups = dict[str, list[Run]]  # by a member's name: its folds, and its refit
+_WHOLE_COPY = 0.98  # of the variance of a teacher's logits
 
 
 def join_folds(runs: Sequence[Run]) -> Groups:
@@ -51,6 +52,22 @@ def named_groups(runs: Sequence[Run], wanted: Sequence[str] | Blend) -> Groups:
         member.name: list(dict.fromkeys(run for one in runs_by_digest(member.runs, runs) for run in with_folds[one]))
         for member in wanted.members
     }
+
+
+def is_in_a_probe(run: Run, groups: Groups) -> bool:
+    """Whether a member with folds is a probe that holds all of this outside model's head.
+
+    It has weighed that head already. Its folds lack some of its few labels, so a search would add more of it, and lose.
+    """
+    return any(
+        run.info["state"] == "imported"
+        and probe.info["teacher_digests"] == [run.digest]
+        and set(run.spec.classes) <= set(probe.spec.classes)
+        and any((row.get("teacher_r2") or 0) >= _WHOLE_COPY for row in probe.info["history"])
+        for folds in groups.values()
+        for probe in folds
+        if not probe.is_refit
+    )
 
 
 def far_enough(runs: list[Run], notes: list[str]) -> list[Run]:

@@ -20,7 +20,7 @@ from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.competition.split import grouped, stored_grouping
 from kitlib.ensemble.leakage import may_know_focal, scorable
-from kitlib.ensemble.members import Groups, far_enough, join_folds, make_members, named_groups, shipped
+from kitlib.ensemble.members import Groups, far_enough, is_in_a_probe, join_folds, make_members, named_groups, shipped
 from kitlib.ensemble.mixtures import in_backgrounds
 from kitlib.files.audio import duration
 from kitlib.files.storage import StrPath
@@ -217,6 +217,8 @@ def predict_oof(
         fitting = [name for name, folds in groups.items() if not others.issuperset(folds)]
         cause = f"it is not split by {competition.group_by}. Set `group_by`, or name it in `weights` to ship it."
         groups = _keep(groups, fitting, cause, notes)
+        distinct = [name for name, folds in groups.items() if not is_in_a_probe(folds[0], groups)]
+        groups = _keep(groups, distinct, "its probe holds its head. Name it in `weights` to ship both.", notes)
     elif others:
         notes.append(
             f"Not split by {competition.group_by}, and so not scored: {listing(sorted(r.name for r in others))}."

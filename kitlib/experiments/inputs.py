@@ -116,6 +116,12 @@ class Teaching:
         }
         return cls(recipe, teachers, pseudo, seen, by_fold["all"].family, info, time.monotonic() - began)
 
+    def probed_run(self) -> Run:
+        runs = self.teachers.runs if self.teachers else []
+        if len(runs) != 1:
+            raise KitError(f"A probe reads one run, but its teacher has {len(runs)}. Name one of them.")
+        return runs[0]
+
 
 def _find_teachers(
     competition: Competition, teacher: StrPath | Blend, places: list[StrPath | None]
@@ -139,7 +145,7 @@ def refuse_idle_inputs(recipe: Recipe, given: set[str]) -> None:
         (
             "a network, and this is a probe",
             not is_probe,
-            {"weights", "model", "predictor", "augmentation", "noise_dir"},
+            {"weights", "model", "predictor", "loss", "augmentation", "noise_dir"},
         ),
         ("`weights`", "weights" in given, {"weights_seen"}),
         ("a noise_mix above 0", recipe.noise_mix, {"noise_dir"}),

@@ -31,10 +31,10 @@ from kitlib.models.any_model import AnyModel
 from kitlib.models.build import build_model
 from kitlib.models.model import Model
 from kitlib.recipes import Recipe
-from kitlib.teachers.probe import fit_probe
+from kitlib.teachers.probe import Prober
 from kitlib.teachers.teacher import TeacherOutputs, Teachers
 from kitlib.training.checkpoint import TrainingState, checkpoint_step, save_tensors
-from kitlib.training.clips import Clip, ClipReader
+from kitlib.training.clips import ClipReader
 from kitlib.training.dataset import Dataset
 from kitlib.training.loader import Loader
 from kitlib.training.loop import Callback, Trainer
@@ -69,17 +69,17 @@ class _Trained(NamedTuple):
     spec: NetworkSpec
 
 
-def run_job(job: Job, processes: int) -> Run:
+def run_job(job: Job, processes: int, prober: Prober | None = None) -> Run:
     """Claim the run's folder, so that no second training can touch it, and fill it unless the run is finished.
 
     Under torchrun, its processes are the ones, and the first holds the claim.
     """
     with torchrun_world() as world, job.folder.claim() if world.rank == 0 else contextlib.nullcontext() as run:
         if not world.broadcast(run and run.info["state"] == "finished"):
-            if job.recipe.predictor != "probe":
+            if not prober:
                 _fit_network(job, processes, world)
             elif world.rank == 0:
-                _fit_probe(job, world)
+                _fit_probe(job, prober)
         return Run(job.folder.path, world.broadcast(run and Run.open(job.folder.path).info))  # type: ignore[arg-type]
 
 
@@ -181,16 +181,13 @@ def _starting_model(job: Job) -> AnyModel:
     return model
 
 
-def _fit_probe(job: Job, world: World) -> None:
-    assert job.teachers
-    if len(job.teachers.runs) > 1:
-        raise KitError(f"A probe reads one run, but its teacher has {len(job.teachers.runs)}. Name one of them.")
-    embedder = job.teachers.runs[0].embedder
-    outputs = _teacher_outputs(job, job.teachers, job.dataset.validation.clips + job.dataset.noise.soundscapes)
-    spec, state = fit_probe(job.dataset, outputs, embedder.spec, job.recipe, job.loss, job.seed)
-    for row in state.history if job.callback else ():
-        job.callback(row)  # type: ignore[misc]
-    job.folder.store(state, {}, functools.partial(_link_network, embedder.onnx_path, spec))
+def _fit_probe(job: Job, prober: Prober) -> None:
+    began = time.monotonic()
+    spec, row = prober.fit(job.dataset)
+    if job.callback:
+        job.callback(row)
+    state = TrainingState(done=1, seconds=time.monotonic() - began, history=[row])
+    job.folder.store(state, {}, functools.partial(_link_network, prober.teacher.embedder.onnx_path, spec))
 
 
 def _link_network(source: Path, spec: NetworkSpec, folder: Path) -> NetworkSpec:
@@ -199,11 +196,3 @@ def _link_network(source: Path, spec: NetworkSpec, folder: Path) -> NetworkSpec:
     except OSError:
         shutil.copyfile(source, folder / "model.onnx")
     return spec
-
-
-def _teacher_outputs(job: Job, teachers: Teachers, further: list[Clip]) -> TeacherOutputs:
-    """For the examples, and for `further` clips."""
-    clips = [clip for pool in job.dataset.pools for clip in pool.clips] + further
-    return TeacherOutputs.compute(
-        teachers, (clip.path for clip in clips), job.dataset.classes, work_of(job.folder.path)
-    )

@@ -28,6 +28,7 @@ from kitlib.inference.run import Run, runs_in, work_of
 from kitlib.inference.run_info import complete
 from kitlib.models.build import MakeModel, MakePredictor
 from kitlib.recipes import Recipe, get_recipe
+from kitlib.teachers.probe import Prober
 from kitlib.training.dataset import Dataset
 from kitlib.training.loop import Augmentation, Callback
 from kitlib.training.losses import Loss
@@ -40,7 +41,7 @@ def train(
     recipe: str | Recipe,
     folder: StrPath,
     *,
-    fold: Fold = 0,
+    fold: Fold | None = None,
     group_by: str = "",
     seed: int = 0,
     member: str = "",
@@ -69,7 +70,8 @@ def train(
 
     Parameters
     ----------
-    fold : the fold to hold out, or "all" for a final refit.
+    fold : the fold to hold out, or "all" for a final refit. By default 0, but a probe of an outside model fits them
+        all: the refit in `folder`, which is returned, and each fold beside it as `<name>-fold<k>`.
     group_by : "site", "day" or "file": what soundscapes are held out by. By default, as the work folder began.
     member : the name under which it is joined with other folds and a refit. By default, those of the same experiment.
     extra_dirs, corrections : folders of more recordings, and a table that relabels, drops, weighs or cuts some.
@@ -90,7 +92,6 @@ def train(
     started = started or time.monotonic()
     folder = Path(folder).expanduser().absolute()
     recipe = get_recipe(recipe) if isinstance(recipe, str) else recipe
-    fold = int(fold) if str(fold).isdigit() else fold
     seed = checked("seed", seed, Whole)
     minutes = _time_limit(recipe, max_minutes)
     for data_dir in filter(None, [competition.folder, noise_dir, *as_paths(extra_dirs)]):
@@ -103,6 +104,8 @@ def train(
 
     work = work_of(folder)
     stored = next((run.info for run in copies_of(folder, resume_from)), complete({}))
+    may_fit_all = fold is None and stored["fold"] in (None, "all")
+    fold = int(fold or 0) if fold is None or str(fold).isdigit() else fold
     split = stored["split"]
     n_folds = recipe.n_folds or stored["n_folds"] or _n_folds_of_nearest_run(recipe, work, resume_from)
     competition = _with_split(competition, n_folds, group_by or stored["group_by"], fold, split, work)
@@ -110,44 +113,55 @@ def train(
     competition = with_corrections(competition, corrections) if corrections else competition
     start = StartingPoint.at(weights, weights_seen, competition)
     teaching = Teaching.gather(competition, recipe, fold, teacher, pseudo_labels, work, resume_from)
-    recipe = teaching.recipe
     inherited = start.seen | teaching.seen
-    dataset = build_dataset(
-        competition, recipe, fold, noise_dir, teaching.pseudo, strong_labels, inherited, split == "folds.csv"
-    )
-    recipe = _fitted_to(dataset, recipe, fold, split)
-
-    info = complete(
-        {
-            "recipe": recipe.to_json(),
-            "fold": fold,
-            "seed": seed,
-            "minutes": minutes,
-            "custom": describe_parts(own_parts, recipe, len(dataset.classes)),
-            "split": split,
-            "n_folds": n_folds or competition.n_folds,
-            "group_by": competition.group_by,
-            "data": data_digest(dataset),
-            "member": plain_name(member, "member") if member else "",
-            "classes": competition.classes,
-            "names": competition.names,
-            **start.info,
-            **teaching.info,
-        }
-    )
-    sources = {
-        "noise": [path.name for path in audio_in(noise_dir)] if noise_dir else [],
-        "start": start.family,
-        "teachers": teaching.family,
-        "guides": file_digest(strong_labels) if strong_labels else None,
-    }
-    info["family"] = family_digest(info, recipe, competition, sources)
-    info["identity"] = fingerprint([info["family"], fold, info["data"]])
-
-    run_folder = RunFolder(folder, info, dataset.seen, resume_from, same_code)
     deadline = started + teaching.seconds + 60 * (minutes or math.inf)
-    job = Job(run_folder, recipe, seed, dataset, start.path, teaching.teachers, deadline, own_parts, callback)
-    return run_job(job, checked("processes", processes or default_processes(recipe.batch_size), Count))
+
+    def prepare(folder: Path, fold: Fold) -> Job:
+        every_class = split == "folds.csv"
+        dataset = build_dataset(
+            competition, teaching.recipe, fold, noise_dir, teaching.pseudo, strong_labels, inherited, every_class
+        )
+        fitted = _fitted_to(dataset, teaching.recipe, fold, split)
+
+        info = complete(
+            {
+                "recipe": fitted.to_json(),
+                "fold": fold,
+                "seed": seed,
+                "minutes": minutes,
+                "custom": describe_parts(own_parts, fitted, len(dataset.classes)),
+                "split": split,
+                "n_folds": n_folds or competition.n_folds,
+                "group_by": competition.group_by,
+                "data": data_digest(dataset),
+                "member": plain_name(member, "member") if member else "",
+                "classes": competition.classes,
+                "names": competition.names,
+                **start.info,
+                **teaching.info,
+            }
+        )
+        sources = {
+            "noise": [path.name for path in audio_in(noise_dir)] if noise_dir else [],
+            "start": start.family,
+            "teachers": teaching.family,
+            "guides": file_digest(strong_labels) if strong_labels else None,
+        }
+        info["family"] = family_digest(info, fitted, competition, sources)
+        info["identity"] = fingerprint([info["family"], fold, info["data"]])
+
+        run_folder = RunFolder(folder, info, dataset.seen, resume_from, same_code)
+        return Job(run_folder, fitted, seed, dataset, start.path, teaching.teachers, deadline, own_parts, callback)
+
+    if recipe.predictor != "probe":
+        processes = checked("processes", processes or default_processes(recipe.batch_size), Count)
+        return run_job(prepare(folder, fold), processes)
+    prober = Prober(teaching.probed_run(), competition, work)
+    folds = {folder: fold}
+    if may_fit_all and prober.teacher.info["state"] == "imported":  # it is the teacher of every fold
+        folds = {folder: "all"} | {Path(f"{folder}-fold{k}"): k for k in range(competition.n_folds)}
+    runs = [run_job(prepare(*place), 1, prober) for place in folds.items()]
+    return runs[0]
 
 
 def _time_limit(recipe: Recipe, max_minutes: float | None) -> float | None:

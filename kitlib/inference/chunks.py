@@ -154,9 +154,8 @@ def compute_timelines(
     readers = defaultdict[tuple, list[Network]](list)
     for network in networks:
         spec = network.spec
-        readers[spec.sha256, spec.features, spec.geometry, spec.context_s, spec.margin_s, spec.excerpt_s].append(
-            network
-        )
+        chunking = (spec.features, spec.geometry, spec.context_s, spec.margin_s, spec.excerpt_s)
+        readers[spec.sha256, spec.peak, chunking].append(network)
     passes = [_Pass(group, frames[group[0].spec.features], window_s) for group in readers.values()]
     samples = 0
     for block in itertools.chain(blocks, [_END]):

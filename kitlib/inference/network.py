@@ -27,6 +27,7 @@ MAXIMUM = -1.0  # the stored sharpness of max pooling, since JSON has no infinit
 CUDA = "CUDAExecutionProvider"
 # Recordings end at any length, and cuDNN would tune itself for each. TF32 would round more than the CPU does.
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
+_SMALLEST_PEAK = 1e-6  # below it is only the rounding of a constant, which must not be made loud
 _INPUT_TYPES = {"tensor(float16)": np.float16, "tensor(double)": np.float64}
 _sessions = weakref.WeakValueDictionary[tuple[str, int, str], onnxruntime.InferenceSession]()
 Chunk = tuple[np.ndarray, int]  # features (bands, frames), and the first one's number in its recording
@@ -68,6 +69,8 @@ class NetworkSpec:
     columns: list[int] | None = None  # of the first classes
     relatives: list[list[int]] | None = None  # for each further class, the columns whose highest stands in for it
     probabilities: bool = False  # whether its scores have been through a sigmoid
+    threshold: float = 0.0  # is taken off its logits, so that 0 is as likely as not
+    peak: float = 0.0  # if above 0, each window is centred, and scaled to this peak
     embedding: str = ""  # the name of that output, if it has one
 
     @property
@@ -103,13 +106,15 @@ class NetworkSpec:
         """The same file, read for its embedding, which pools by its mean."""
         return dataclasses.replace(
             self, reads="embedding", output=self.embedding or EMBEDDING, classes=[], sharpness=[0.0],
-            softmax=False, head="", columns=None, relatives=None, probabilities=False,
+            softmax=False, head="", columns=None, relatives=None, probabilities=False, threshold=0.0,
         )  # fmt: skip
 
-    def as_probe(self, classes: list[str], weights: np.ndarray, bias: np.ndarray, softmax: bool) -> Self:
+    def as_probe(self, classes: list[str], weights: np.ndarray, bias: np.ndarray) -> Self:
         """The same file under a linear head of (classes, dimensions) `weights` and a (classes,) `bias`."""
         head = base64.b64encode(np.column_stack([weights, bias]).astype("<f4").tobytes()).decode()
-        return dataclasses.replace(self.as_embedder(), reads="probe", classes=classes, head=head, softmax=softmax)
+        # A call may be in one of an outside model's windows alone, and their mean would weaken it.
+        sharpness = [1.0 if self.is_outside else 0.0]
+        return dataclasses.replace(self.as_embedder(), reads="probe", classes=classes, head=head, sharpness=sharpness)
 
     @functools.cached_property
     def head_weights(self) -> tuple[np.ndarray, np.ndarray]:
@@ -175,8 +180,13 @@ def _open_session(path: Path, sha256: str, threads: int, gpu: str) -> onnxruntim
     return _sessions.setdefault((sha256, threads, gpu), session)
 
 
-def run_window(session: onnxruntime.InferenceSession, names: list[str] | None, samples: np.ndarray) -> list[Any]:
+def run_window(
+    session: onnxruntime.InferenceSession, names: list[str] | None, samples: np.ndarray, peak: float = 0.0
+) -> list[Any]:
     """The outputs of a network that takes waveforms, for one window, in whatever precision it was saved."""
+    if peak:
+        samples = samples - samples.mean()
+        samples *= peak / max(np.abs(samples).max(), _SMALLEST_PEAK)
     entry = session.get_inputs()[0]
     return session.run(names, {entry.name: samples[None].astype(_INPUT_TYPES.get(entry.type, np.float32))})
 
@@ -229,7 +239,9 @@ class Network:
         size = self.spec.geometry.receptive_field
         length = samples.shape[1]
         starts = np.linspace(0, length - size, math.ceil((length - 1) / size)).astype(int)
-        windows = [run_window(self.session, names, samples[0, start : start + size]) for start in starts]
+        windows = [
+            run_window(self.session, names, samples[0, start : start + size], self.spec.peak) for start in starts
+        ]
         return {name: np.concatenate(values, dtype=np.float32).T for name, values in zip(names, zip(*windows))}
 
     def _centres(self, length: int, steps: int) -> np.ndarray:
@@ -276,7 +288,8 @@ def _pick_classes(scores: np.ndarray, spec: NetworkSpec) -> np.ndarray:
         others = np.delete(scores, sum(relatives, columns), axis=1)
         parts.append(logsumexp(np.pad(others, ((0, 0), (0, 1)), constant_values=-30), axis=1))  # there may be none
     picked = np.column_stack(parts)
-    return logit(picked.clip(1e-7, 1 - 1e-7)) if spec.probabilities else picked
+    logits = logit(picked.clip(1e-7, 1 - 1e-7)) if spec.probabilities else picked
+    return logits - spec.threshold
 
 
 def check_export(network: Network, probe: Path) -> float:

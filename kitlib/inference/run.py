@@ -94,6 +94,10 @@ class Run:
                 "Unmatched": [name for name in info["classes"] if name not in self.spec.classes],
             }
             notes = [f"{title}: {listing(names, 100)}" for title, names in lists.items() if names]
+        elif self.spec.reads == "probe" and not info["steps"]:
+            weights = [f"{key} {value:.2f}" for key, value in info["history"][-1].items() if key.endswith("_weight")]
+            summary = f"a probe of {listing(info['teachers'])}, with {', '.join(weights)}."
+            notes = []
         else:
             summary = (
                 f"{info['state']} after {info['steps']:,} steps in {info['train_seconds'] / 60:.1f} min "

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import onnxruntime
 from scipy.special import expit
 
 from kitlib.base.errors import KitError, check_choice
-from kitlib.base.settings import Count, Positive, checked
+from kitlib.base.settings import Amount, Count, Positive, checked
 from kitlib.competition.origins import Origins
 from kitlib.competition.reader import Competition
 from kitlib.files.audio import trial_noise
@@ -18,6 +19,10 @@ from kitlib.inference.run import Run
 from kitlib.inference.run_info import write_seen
 from kitlib.spectrogram import Geometry, Spectrogram
 from kitlib.teachers.class_maps import match_labels, read_class_map, read_labels
+
+# Perch's logits for labelled soundscapes have a median of 1, and half of those near 7 are right.
+_CALL_MARGIN = 6
+_MANY_CLASSES = 10  # fewer, such as call and no call, do exclude each other, and are read through their softmax
 
 
 def import_onnx(
@@ -34,6 +39,8 @@ def import_onnx(
     embedding: str = "",
     probabilities: bool | None = None,
     softmax: bool | None = None,
+    threshold: float | None = None,
+    peak: float = 0,
     seen: str | Iterable[str] | None = None,
 ) -> Run:
     """Make a run of a model that maps (batch, samples) to scores (batch, outputs), and perhaps to embeddings.
@@ -46,6 +53,8 @@ def import_onnx(
     relatives : whether other species of its genus stand in for a class that `labels` lacks.
     output, embedding : the names of those outputs, if they cannot be told by their sizes and names.
     probabilities, softmax : whether the scores are probabilities, or the logits of a softmax. A trial on noise tells.
+    threshold : the logit at which a class is as likely as not. By default 0; for a softmax, well above noise.
+    peak : if above 0, each window is centred and scaled to this peak, as the model's own wrapper may do.
     seen : the recordings that it was trained on. Unless this is empty or names a focal recording, it is taken to have
         seen all of those.
     """
@@ -54,16 +63,17 @@ def import_onnx(
     model = Path(model).expanduser()
     folder = Path(folder).expanduser()
     size = round(checked("rate", rate, Count) * checked("window_s", window_s, Positive))
+    peak = checked("peak", peak, Amount)
     if (labels is None) == (class_map is None):
         raise KitError(f"{model} needs either `labels`, its own label file, or a `class_map`.")
     ids = Origins(competition).declared(seen or ())
     with atomic_folder(folder, "run") as scratch:
         copy = scratch / "model.onnx"
         copy_whole(model, copy)
-        outputs = _try_on_noise(model, copy, size)
+        outputs = _try_on_noise(model, copy, size, peak)
         if len(outputs) == 1:  # as in BirdNET's usual export
             expose_embedding(copy, copy, EMBEDDING)
-            outputs = _try_on_noise(model, copy, size)
+            outputs = _try_on_noise(model, copy, size, peak)
         output, embedding = _find_outputs(model, outputs, output, embedding)
         scores = outputs[output]
         columns, stand_ins = (
@@ -82,12 +92,16 @@ def import_onnx(
             probabilities = bool(scores.min() >= 0 and scores.max() <= 1)
         if softmax is None:  # a model that was trained with sigmoids finds next to nothing in noise
             softmax = bool(not probabilities and expit(scores).sum() > max(2, len(scores) / 10))
+        if softmax and not probabilities and len(scores) >= _MANY_CLASSES:
+            softmax = False
+            threshold = _softmax_threshold(scores, [*columns.values()]) if threshold is None else threshold
+        threshold = checked("threshold", threshold or 0, Annotated[float, -100, 100])
         spec = NetworkSpec(
             kind="outside", reads="class_map", classes=[*columns, *stand_ins], sha256=file_digest(copy),
             features=Spectrogram(rate=int(rate)), sharpness=[MAXIMUM],
             geometry=Geometry(size, size, 0), context_s=window_s, margin_s=0.0, excerpt_s=window_s,
             output=output, embedding=embedding, columns=list(columns.values()), relatives=list(stand_ins.values()),
-            probabilities=probabilities, softmax=softmax,
+            probabilities=probabilities, softmax=softmax, threshold=threshold, peak=peak,
         )  # fmt: skip
         if (folder / "run.json").exists() and not _is_same_model(Run.open(folder), spec, model):
             raise KitError(f"{folder} is a different run. Choose another name, or delete that folder.")
@@ -102,17 +116,27 @@ def import_onnx(
     return Run.open(folder)
 
 
+def _softmax_threshold(on_noise: np.ndarray, columns: list[int]) -> float:
+    """Where a call begins, among the logits of a softmax. A whole number, so that machines agree on it.
+
+    They are not read through that softmax: four species at once would get a quarter each at most, and thousands of
+    absent classes take most of that. Among fewer classes, a smaller lead wins.
+    """
+    absent = np.median(on_noise[columns] if columns else on_noise)
+    return round(absent + min(_CALL_MARGIN, 1 + np.log(len(on_noise))))
+
+
 def _is_same_model(run: Run, spec: NetworkSpec, model: Path) -> bool:
     fields = ("classes", "columns", "output", "geometry", "features")
     is_same_file = run.info["state"] == "imported" and run.spec.sha256 in (spec.sha256, file_digest(model))
     return is_same_file and all(getattr(run.spec, name) == getattr(spec, name) for name in fields)
 
 
-def _try_on_noise(model: Path, copy: Path, size: int) -> dict[str, np.ndarray]:
+def _try_on_noise(model: Path, copy: Path, size: int, peak: float) -> dict[str, np.ndarray]:
     """The outputs that are one vector per window."""
     try:
         session = onnxruntime.InferenceSession(copy.read_bytes(), providers=["CPUExecutionProvider"])
-        results = run_window(session, None, trial_noise(size))
+        results = run_window(session, None, trial_noise(size), peak)
     except Exception as error:  # ONNX Runtime's errors share no other base
         raise KitError(f"{model} does not take {size} samples, which is `rate` times `window_s`: {error}") from error
     named = zip(session.get_outputs(), results)

@@ -21,8 +21,7 @@ from kitlib.files.storage import StrPath, atomic_folder, fingerprint, lock, read
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run
 from kitlib.inference.timeline import window_places
-from kitlib.scoring.stored import stored_timelines
-from kitlib.teachers.teacher import OTHER_FOLDS, Teachers, for_fold, teachers_by_fold
+from kitlib.teachers.teacher import OTHER_FOLDS, Teachers, for_fold, teachers_by_fold, teaching_timelines
 
 _POWERS = (0.6, 1.5)  # what `power` may come to by default
 _ROUNDING = 0.01  # by which the same targets may differ between machines
@@ -203,7 +202,7 @@ def label_soundscapes(
     runs = list(dict.fromkeys(run for group in by_fold.values() for run in group.runs))
     durations: dict[str, float] = {}
     values = {fold: list[np.ndarray]() for fold in by_fold}
-    for path, timelines in stored_timelines(dict.fromkeys(files, runs), work_dir, window_s):
+    for path, timelines in teaching_timelines(files, runs, work_dir, window_s):
         durations[files[path]] = timelines[runs[0]].duration_s
         for fold, group in by_fold.items():
             values[fold].append(group.probabilities(path, timelines).astype(np.float32))

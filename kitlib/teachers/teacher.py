@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -130,6 +130,23 @@ def _equal_blend(competition: Competition, runs: Sequence[Run], names: Sequence[
     return Blend.of(competition, members, PostProcessing())
 
 
+def teaching_timelines(
+    paths: Iterable[str], runs: Sequence[Run], work_dir: StrPath | None, window_s: float
+) -> Iterator[tuple[str, dict[Run, Timeline]]]:
+    """`stored_timelines`, but probes of an outside model read its stored embeddings, and cost no further pass."""
+    probes = {run for run in runs if run.spec.is_outside and run.spec.reads == "probe"}
+    stored_runs = list(dict.fromkeys(run.embedder if run in probes else run for run in runs))
+    for path, lines in stored_timelines(dict.fromkeys(paths, stored_runs), work_dir, window_s):
+        for probe in probes:
+            embedded = lines[probe.embedder]
+            weights, bias = probe.spec.head_weights
+            logits = embedded.logits @ weights.T + bias
+            lines[probe] = dataclasses.replace(
+                embedded, logits=logits, peaks=logits, classes=probe.spec.classes, softmax=probe.spec.softmax
+            )
+        yield path, lines
+
+
 @dataclass(frozen=True)
 class TeacherOutputs:
     """By path: `embeddings` (windows, dimensions) and `logits` (windows, the student's classes), as float16."""
@@ -149,7 +166,7 @@ class TeacherOutputs:
         window_s = teachers.blend.edition.window_s
         columns = [teachers.blend.classes.index(name) for name in classes]
         teacher = cls(window_s, {}, {}, np.isin(classes, teachers.known_classes))
-        for path, timelines in stored_timelines(dict.fromkeys(paths, teachers.runs + readers), work_dir, window_s):
+        for path, timelines in teaching_timelines(paths, teachers.runs + readers, work_dir, window_s):
             logits = logit(teachers.probabilities(path, timelines)[:, columns]).clip(-20, 20).astype(np.float16)
             teacher.logits[path] = logits
             teacher.embeddings[path] = (
@@ -177,7 +194,9 @@ class TeacherOutputs:
         rows = np.flatnonzero(overlaps)
         shares = overlaps[rows] / max(1e-9, overlaps.sum())
         embedding = _unit(shares @ (_unit(self.embeddings[path][rows]) - self.mean_direction))
-        return embedding, shares @ expit(self.logits[path][rows].astype(np.float32)) * self.known
+        labels = shares @ expit(self.logits[path][rows].astype(np.float32)) * self.known
+        # A clear call lifts its look-alikes too, which together must not outweigh the recording's own label.
+        return embedding, labels / max(1, labels.sum())
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

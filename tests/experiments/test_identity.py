@@ -113,6 +113,7 @@ def test_a_copy_of_a_runs_weights_knows_what_it_saw(demo, trained, tmp_path, cap
         ("cpu", {"noise_mix": 0, "site_noise": 0.5}),
         ("cpu", {"noise_rescale": True}),
         ("probe", {"bands": 64}),
+        ("probe", {"steps": 400}),
         ("cpu", {"epochs": 3, "steps": 50}),
     ],
 )

@@ -98,7 +98,7 @@ def test_a_window_is_scored_on_excerpts_of_the_length_it_trained_on(demo, tmp_pa
 
 def test_it_teaches_and_is_taught(demo, work, mine, tmp_path):
     assert kitlib.embed(mine.folder, demo.soundscapes["path"][0]).shape == (12, 3 + 24)
-    probe = kitlib.train(demo, kitlib.get_recipe("probe", **SIZES), work / "runs/probe", teacher="mine")
+    probe = kitlib.train(demo, kitlib.get_recipe("probe", backgrounds=2), work / "runs/probe", teacher="mine")
     assert kitlib.load_model(probe.folder).in_features == 24
     student = kitlib.train(demo, BRIEF, work / "runs/student", teacher="mine")
     distilled = kitlib.train(demo, BRIEF, work / "runs/distilled", teacher="first", model=Framewise)

@@ -184,9 +184,7 @@ def test_the_other_notebooks(demo, project, on_kaggle):
     shutil.copytree(sessions[0].working / "runs", project / "work" / "runs")
     brief = {"recipe": "demo", "overrides": {"steps": 4}}
     sessions += [
-        on_kaggle(
-            "03_train", "probe-0", "old", recipe="probe", teacher="theirs", overrides={"steps": 4, "backgrounds": 8}
-        ),
+        on_kaggle("03_train", "probe-0", "old", recipe="probe", teacher="theirs", overrides={"backgrounds": 8}),
         on_kaggle("09_noisy_student", "students", "new", teachers="theirs", rounds=1, **brief),
         on_kaggle("00_quickstart", "quickstart", "new", **brief),
         on_kaggle("06_review", "review", "new", "--after", f"{USER}/quickstart"),

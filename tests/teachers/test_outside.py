@@ -20,7 +20,9 @@ from kitlib.experiments.examples import build_dataset
 from kitlib.inference.chunks import file_timelines
 from kitlib.inference.network import Network
 from kitlib.inference.postprocessing import PostProcessing, pool_windows
+from kitlib.recipes import Recipe
 from kitlib.teachers.class_maps import read_labels
+from kitlib.teachers.teacher import TeacherOutputs
 from kitlib.training.losses import ignoring_unknown, softmax
 from kitlib.training.student import Student
 
@@ -60,14 +62,12 @@ def owl_at(path, start_s, length_s):
     return path
 
 
-@pytest.mark.parametrize(
-    ("name", "is_softmax", "embedding"), [("perch", True, "embedding"), ("birdnet", False, "embedding")]
-)
-def test_one_entry_adds_a_model(work, name, is_softmax, embedding):
+@pytest.mark.parametrize(("name", "threshold"), [("perch", 10), ("birdnet", 0)])
+def test_one_entry_adds_a_model(work, name, threshold):
     run = run_of(work, name)
     assert dict(zip(run.spec.known_classes, run.spec.columns)) == {"lowowl": 0, "whithr": 1, "yelmon": 2, "triwre": 3}
     assert (run.spec.classes[-1], run.spec.relatives) == ("risfin", [[4]])
-    assert (run.spec.softmax, run.spec.probabilities, run.spec.embedding) == (is_softmax, False, embedding)
+    assert (run.spec.threshold, run.spec.probabilities, run.spec.embedding) == (threshold, False, "embedding")
     assert "stand in for: risfin" in str(run) and "Unmatched: 0123, 47158son01, falwar" in str(run)
 
 
@@ -98,7 +98,7 @@ def test_a_model_comes_from_a_hub_repository_with_its_external_data(named, entri
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HOME", str(tmp_path))
     entry = entries["perch"] | {"model": workspace.input_path("hf://owner/perch/model.onnx")}
-    assert kitlib.import_onnx(**entry, competition=named, folder=tmp_path / "run").spec.softmax
+    assert kitlib.import_onnx(**entry, competition=named, folder=tmp_path / "run").spec.threshold == 10
     with pytest.raises(KitError, match="has no file absent.onnx"):
         workspace.input_path("hf://owner/perch/absent.onnx")
 
@@ -178,16 +178,8 @@ def test_overlap_moves_no_call_of_a_model_with_one_window_a_row():
 
 
 def test_probes_learn_all_classes_and_share_one_pass_with_their_model(named, work, tmp_path, monkeypatch):
-    probes = [
-        kitlib.train(
-            named,
-            kitlib.get_recipe("probe", n_folds=3, steps=200, learning_rate=0.03, weight_decay=0.1),
-            work / f"runs/probe-{fold}",
-            fold=fold,
-            teacher="perch",
-        )
-        for fold in (0, 1)
-    ]
+    recipe = kitlib.get_recipe("probe", n_folds=3)
+    probes = [kitlib.train(named, recipe, work / f"runs/part-{fold}", fold=fold, teacher="perch") for fold in (0, 1)]
     runs = [*probes, run_of(work, "perch")]
     assert probes[0].spec.classes == named.classes and probes[0].history["validation_auc"].iloc[-1] > 0.9
     table, crickets = kitlib.run_table(named, probes, work), named.recordings["primary_label"] == "47158son01"
@@ -197,7 +189,7 @@ def test_probes_learn_all_classes_and_share_one_pass_with_their_model(named, wor
     ).all()
     assert (table["AUC"] > 0.7).all() and list(table["scored on"].str[-15:-12]) == ["S02", "S03"]
 
-    weights = {"probe-0 +1 folds": 2, "perch": 1}
+    weights = {"part-0 +1 folds": 2, "perch": 1}
     blend = kitlib.search(kitlib.predict_oof(named, runs, work, members=list(weights)), weights=weights)
     assert blend.report["minutes"][0] == blend.report["minutes"][1]
     kitlib.pack(blend, runs, tmp_path / "bundle")
@@ -212,6 +204,57 @@ def test_probes_learn_all_classes_and_share_one_pass_with_their_model(named, wor
     np.testing.assert_allclose(kitlib.predict(probes[0].folder, path)[named.classes], expected.detach(), atol=0.01)
     with pytest.raises(KitError, match="A probe needs a teacher"):
         kitlib.train(named, "probe", tmp_path / "none")
+
+
+@pytest.fixture(scope="module")
+def probe(named, work):
+    return kitlib.train(named, kitlib.get_recipe("probe", n_folds=3), work / "runs/probe", teacher="birdnet")
+
+
+def test_one_call_fits_a_probes_refit_and_the_folds_that_judge_it_on_every_file(named, work, probe):
+    folds = [run_of(work, f"probe-fold{fold}") for fold in range(3)]
+    assert probe.is_refit and [run.info["fold"] for run in folds] == [0, 1, 2] and "windows_weight" in str(probe)
+    oof = kitlib.predict_oof(named, [probe, *folds], work)
+    assert [list(member.runs) for member in oof.members] == [["probe"]]
+    assert len(oof.files) == named.soundscapes["labelled"].sum() and kitlib.search(oof).report["score"] > 0.7
+    assert kitlib.train(named, Recipe(**probe.info["recipe"]), probe.folder, teacher="birdnet").info == probe.info
+
+
+@pytest.mark.parametrize(("explained", "members"), [(0.99, ["probe"]), (0.9, ["birdnet", "probe"])])
+def test_a_model_is_not_blended_with_a_probe_that_holds_its_head(named, work, probe, explained, members):
+    fold = run_of(work, "probe-fold0")
+    assert fold.history["teacher_r2"].item() > 0.99  # its head is a linear layer
+    fold.info["history"][0]["teacher_r2"] = explained
+    oof = kitlib.predict_oof(named, [run_of(work, "birdnet"), probe, fold], work)
+    assert [member.name for member in oof.members] == members
+
+
+def test_a_probe_owes_nothing_to_the_labels_that_its_fold_holds_out(named, work, probe, tmp_path):
+    fold = run_of(work, "probe-fold0")
+    held_out = named.soundscapes["file"][~named.soundscapes["id"].isin(fold.seen)]
+    labels = named.windows["labels"].copy()
+    rows = named.windows["file"].isin(held_out)
+    labels[rows] = labels[rows].to_numpy()[::-1]
+    assert not labels.equals(named.windows["labels"])
+    shuffled = dataclasses.replace(named, windows=named.windows.assign(labels=labels))
+    again = kitlib.train(shuffled, Recipe(**fold.info["recipe"]), work / "runs/shuffled", fold=0, teacher="birdnet")
+    assert again.spec.head == fold.spec.head
+
+
+def test_a_probe_without_labelled_windows_keeps_its_teacher_and_learns_the_other_classes(named, work):
+    unlabelled = dataclasses.replace(named, windows=named.windows[:0])
+    run = kitlib.train(unlabelled, kitlib.get_recipe("probe", n_folds=3), work / "runs/focal", fold=0, teacher="perch")
+    assert run.history[["teacher_weight", "windows_weight"]].to_numpy().tolist() == [[1, 0]]
+    assert run.history["validation_auc"].item() > 0.9 and "falwar" in run.spec.classes
+
+
+def test_a_probe_teaches_from_the_stored_embeddings(named, work, probe, monkeypatch):
+    file = named.soundscapes[~named.soundscapes["labelled"]][:1]
+    predicted = kitlib.predict(probe.folder, file["path"])[named.classes].to_numpy()
+    monkeypatch.delattr(Network, "run_for")
+    one_file = dataclasses.replace(named, soundscapes=file)
+    labels = kitlib.pseudo_label(one_file, [probe], ["probe"], power=1, cap=99, work_dir=work)
+    assert np.corrcoef(labels.targets.ravel(), predicted.ravel())[0, 1] > 0.9
 
 
 def test_a_student_learns_its_teachers_embeddings_and_ships_without_it(named, work, trained, monkeypatch):
@@ -274,3 +317,55 @@ def test_a_network_that_gives_nothing_finite_on_sound_is_reported(demo, tmp_path
     soundfile.write(tmp_path / "a.wav", np.r_[np.resize([0.5, -0.5], 160_000), np.zeros(160_000)], 32_000)
     with pytest.raises(KitError, match="a.wav: model.onnx gave scores that are not finite"):
         file_timelines([run.network()], tmp_path / "a.wav", 5)
+
+
+def test_peak_centres_each_window_and_scales_it(demo, tmp_path):
+    entry = tiny_model(tmp_path, lambda waves: 8 * peak(waves))
+    run = kitlib.import_onnx(**entry, competition=demo, folder=tmp_path / "run", peak=0.25)
+    sound = np.resize([0.5, -0.5], 160_000)
+    soundfile.write(tmp_path / "a.wav", np.r_[sound, 0.3 + sound / 100, 0.3 + 0 * sound], 32_000, "FLOAT")
+    np.testing.assert_allclose(kitlib.embed(run.folder, tmp_path / "a.wav")[0], [2, 2, 0], atol=0.2)
+    with pytest.raises(KitError, match="peak"):
+        kitlib.import_onnx(**entry, competition=demo, folder=tmp_path / "run", peak=-1)
+
+
+@pytest.fixture(scope="module")
+def chorus(demo, tmp_path_factory):
+    """A softmax over 14,795 classes, with logits like Perch's, and a soundscape with four calls and then none."""
+    folder = tmp_path_factory.mktemp("chorus")
+    absent = torch.from_numpy(np.random.default_rng(0).normal(1, 2, 14_795)).float()
+    absent[:5] = 1
+
+    class Chorus(torch.nn.Module):
+        def forward(self, waves):
+            return absent + (peak(waves) > 0.4) * 8 * (torch.arange(len(absent)) < 4)
+
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(Chorus(), (torch.ones(1, 160_000),), folder / "model.onnx", dynamo=False)
+    sound = np.resize([0.5, -0.5], 160_000)
+    soundfile.write(folder / "a.wav", np.r_[sound, sound / 10], 32_000)
+    competition = dataclasses.replace(demo, soundscapes=demo.soundscapes[-1:].assign(path=str(folder / "a.wav")))
+    columns = {name: index for index, name in enumerate(demo.classes[:5])}
+    run = kitlib.import_onnx(folder / "model.onnx", demo, folder / "run", rate=32_000, window_s=5, class_map=columns)
+    return competition, run
+
+
+def test_four_species_at_once_are_all_found_by_a_large_softmax(chorus):
+    competition, run = chorus
+    found = kitlib.predict(run.folder, competition.soundscapes["path"])[competition.classes[:5]].to_numpy()
+    np.testing.assert_allclose(found, [[0.88] * 4 + [0], [0] * 5], atol=0.01)
+
+
+def test_four_species_at_once_are_not_taught_as_no_call(chorus):
+    competition, run = chorus
+    targets = torch.from_numpy(kitlib.pseudo_label(competition, [run], ["run"], power=1).targets).float()
+    logits = torch.zeros_like(targets, requires_grad=True)
+    softmax(logits, targets).sum().backward()
+    assert targets[0].sum() > 0.99 and targets[1].sum() < 0.02
+    assert (logits.grad < 0).nonzero().tolist() == [[0, 0], [0, 1], [0, 2], [0, 3]]
+
+
+def test_a_teachers_labels_do_not_outweigh_a_recordings_own():
+    logits = np.full((1, 4), 5, np.float16)
+    outputs = TeacherOutputs(5, {"a": np.ones((1, 2))}, {"a": logits}, np.ones(4, bool))
+    np.testing.assert_allclose(outputs.targets_for("a", 0, 5)[1], 0.25, rtol=1e-5)
