@@ -28,7 +28,7 @@ _NETWORK_SETTINGS = (
     *("steady_head", "predictor", *_PREDICTOR_SETTINGS, "pooling", "sharpness", "learn_sharpness", "margins"),
     *("band_statistics", "pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
 )
-_DISTILLED_SHARE = 0.2  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
+_DISTILLED_SHARE = 0.3  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
 
 
 @dataclass(frozen=True)

@@ -189,11 +189,12 @@ def label_soundscapes(
     by_fold: dict[Fold, Teachers],
     work_dir: StrPath | None,
     power: float | None = None,
-    cap: float = 1.0,
+    cap: float | None = None,
     most_files: int | None = None,
 ) -> PseudoLabels:
+    """Without a `cap`, each of several species in a window keeps its whole label."""
     power = None if power is None else checked("power", power, Positive)
-    cap = checked("cap", cap, Positive)
+    cap = None if cap is None else checked("cap", cap, Positive)
     unlabelled = competition.soundscapes[~competition.soundscapes["labelled"]]
     window_s = competition.edition.window_s
     if most_files is not None:
@@ -209,11 +210,11 @@ def label_soundscapes(
     if not durations:
         raise KitError(f"{competition.folder} has no unlabelled soundscapes in {competition.edition.soundscape_dir}.")
     windows = window_places(durations.items(), window_s)
-    settings = [power, cap, most_files]
+    settings = [power, cap or 1.0, most_files]  # stored students have a 1 here
     source = fingerprint([by_fold["all"].family, settings])
     labels = {}
     for fold, group in by_fold.items():
-        targets = sharpen(np.concatenate(values.pop(fold)), power, cap).astype(np.float16)
+        targets = sharpen(np.concatenate(values.pop(fold)), power, cap or np.inf).astype(np.float16)
         origin = fingerprint(
             [group.family, [run.digest for run in group.runs], group.blend.calibration, settings, list(durations)]
         )

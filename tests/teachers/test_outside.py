@@ -17,6 +17,7 @@ import kitlib
 from kitlib import KitError, workspace
 from kitlib.competition.demo import call
 from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.inputs import Teaching
 from kitlib.inference.chunks import file_timelines
 from kitlib.inference.network import Network
 from kitlib.inference.postprocessing import PostProcessing, pool_windows
@@ -263,11 +264,11 @@ def test_a_student_learns_its_teachers_embeddings_and_ships_without_it(named, wo
     student = kitlib.train(named, kitlib.get_recipe("demo", steps=60), work / "runs/student", teacher="perch")
     first, last = (np.mean([distance.item() for _, distance in part]) for part in (distances[:3], distances[-10:]))
     assert last < 0.6 * first and student.seen > run_of(work, "perch").seen
-    assert (student.info["recipe"]["pseudo_share"], student.info["teachers"]) == (0.2, ["perch"])
+    assert (student.info["recipe"]["pseudo_share"], student.info["teachers"]) == (0.3, ["perch"])
     assert not student.spec.is_outside and set(kitlib.predict_oof(named, [student], work).files["site"]) == {"S02"}
     with pytest.raises(KitError, match="different run .*teacher"):
         kitlib.train(
-            named, kitlib.get_recipe("demo", steps=60, pseudo_share=0.2), student.folder, teacher=trained / "runs/first"
+            named, kitlib.get_recipe("demo", steps=60, pseudo_share=0.3), student.folder, teacher=trained / "runs/first"
         )
 
 
@@ -363,6 +364,12 @@ def test_four_species_at_once_are_not_taught_as_no_call(chorus):
     softmax(logits, targets).sum().backward()
     assert targets[0].sum() > 0.99 and targets[1].sum() < 0.02
     assert (logits.grad < 0).nonzero().tolist() == [[0, 0], [0, 1], [0, 2], [0, 3]]
+
+
+def test_a_distilled_student_gets_the_whole_label_of_each_of_four_species(chorus):
+    competition, run = chorus
+    teaching = Teaching.gather(competition, kitlib.get_recipe("demo"), 0, run.folder, None, None, [])
+    np.testing.assert_allclose(teaching.pseudo.targets[0, :5], [0.88] * 4 + [0], atol=0.01)
 
 
 def test_a_teachers_labels_do_not_outweigh_a_recordings_own():
