@@ -88,16 +88,17 @@ def _fit_network(job: Job, processes: int, world: World) -> None:
         # A callback may hold an open file or a connection, so it stays in this process.
         work = functools.partial(_train, dataclasses.replace(job, callback=None), Path(scratch))
         trained = work(world, job.callback) if world.size > 1 else run_distributed(work, processes, job.callback)
-
-        def copy_export(folder: Path) -> NetworkSpec:
-            for path in Path(scratch).iterdir():
-                shutil.copyfile(path, folder / path.name)
-            return trained.spec
-
         if trained:
+            copy_export = functools.partial(_copy_export, Path(scratch), trained.spec)
             job.folder.store(trained.state, trained.unreadable, copy_export)
     if torch.cuda.is_initialized():
         gc.collect()  # recorded graphs hold their memory in a reference cycle
+
+
+def _copy_export(source: Path, spec: NetworkSpec, folder: Path) -> NetworkSpec:
+    for path in source.iterdir():
+        shutil.copyfile(path, folder / path.name)
+    return spec
 
 
 @contextlib.contextmanager
