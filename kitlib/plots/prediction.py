@@ -26,6 +26,9 @@ def show_prediction(run: Run, oof: OutOfFold) -> None:
     calls = calls[calls["path"] == first["path"]]
     table = predict(run, first["path"])
     table = table[table["end"] > first["start"]].head(_SHOWN_WINDOWS)
+    if table.empty:
+        print(f"{first['path']} ends before its first labelled call.")
+        return
     start = table["start"].iloc[0]
     samples = audio.read_excerpt(first["path"], start, table["end"].iloc[-1] - start)
     if oof.is_focal:  # its label is of the whole recording

@@ -40,7 +40,7 @@ def score_against_time(blend: Blend) -> Figure:
     names = [text(f"+ {member.name}" if number else member.name) for number, member in enumerate(blend.members)]
     figure, (left, right) = canvas(1, 2, (10, 1.1 + 0.35 * len(names)), sharey=True)
     scores = report["tuning_scores"]
-    left.plot(scores, range(len(scores)), "o-")
+    left.plot(scores, range(len(scores)), "o")
     for row, score in enumerate(scores):
         left.annotate(f"{score:.3f}", (score, row), (7, 0), textcoords="offset points", verticalalignment="center")
     left.margins(x=0.25)
