@@ -60,6 +60,7 @@ class Recipe(Checked):
     presence_guided: bool = False
     soundscape_share: Share = 0.0
     pseudo_share: Share = 0.0
+    pseudo_balance: Share = 0.0
     n_folds: Annotated[int, 0, 100] = 0  # 0: the work folder's
     classes: tuple[Name, ...] = ()
     taxa: tuple[Name, ...] = ()
@@ -147,6 +148,7 @@ class Recipe(Checked):
             ("a dropout above 0", self.dropout, ["dropout_samples"]),
             ("schedule='plateau'", self.schedule == "plateau", ["patience"]),
             ("schedule='cosine' and a number of steps", self.schedule == "cosine" and has_length, ["finish_in_time"]),
+            ("a pseudo_share", self.pseudo_share, ["pseudo_balance"]),
             ("epochs=0", not self.epochs, ["steps"]),
             (
                 "a noise_mix above 0",

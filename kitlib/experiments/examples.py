@@ -164,7 +164,10 @@ def _pseudo_pool(pseudo: PseudoLabels, soundscapes: pd.DataFrame, classes: list[
         raise KitError("None of the pseudo-labelled windows is in this competition's soundscapes and outside the fold.")
     targets = pseudo.targets[np.ix_(windows["index"], [pseudo.classes.index(name) for name in classes])]
     targets = np.where(np.isin(classes, pseudo.taught), targets, np.nan)
-    return replace(_window_pool(windows, targets, recipe, np.ones(len(windows))), origin=pseudo.origin)
+    # Each class gets as many draws as any other, and most of them go to the windows where it is surest.
+    sureness = np.nan_to_num(targets).astype(np.float32) ** 2
+    chances = (sureness @ (1 / (sureness.sum(axis=0) + 1e-3)) + 1e-9).astype(float) ** recipe.pseudo_balance
+    return replace(_window_pool(windows, targets, recipe, chances), origin=pseudo.origin)
 
 
 def _window_chances(windows: pd.DataFrame, labels: np.ndarray) -> np.ndarray:

@@ -23,10 +23,13 @@ from kitlib.teachers.pseudo_labels import PseudoLabels, label_soundscapes
 from kitlib.teachers.teacher import Teachers, for_fold, teachers_by_fold
 
 _PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples")
-_NETWORK_SETTINGS = (
+_LAYER_SETTINGS = (
     *("n_fft", "hop", "bands", "fmin", "fmax", "compression", "compression_a", "learn_compression", "median"),
-    *("steady_head", "predictor", *_PREDICTOR_SETTINGS, "pooling", "sharpness", "learn_sharpness", "margins"),
-    *("band_statistics", "pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
+    *("predictor", "stages", "head_width", "pooling"),
+)
+_NETWORK_SETTINGS = (
+    *(*_LAYER_SETTINGS, "drop_path", "dropout", "dropout_samples", "steady_head", "band_statistics"),
+    *("sharpness", "learn_sharpness", "margins", "pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
 )
 _DISTILLED_SHARE = 0.3  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`
 
@@ -165,6 +168,13 @@ def refuse_idle_inputs(recipe: Recipe, given: set[str]) -> None:
             raise KitError(
                 f"{listing(changed)} does nothing in this run: your model brings its own front end and layers."
             )
+
+
+def has_network_of(run: Run, recipe: Recipe) -> bool:
+    """Whether a student with this recipe can start from all of the run's weights."""
+    if run.info["custom"].keys() & {"model", "predictor"} or not (run.folder / "model.safetensors").exists():
+        return False
+    return all(run.info["recipe"][name] == getattr(recipe, name) for name in _LAYER_SETTINGS)
 
 
 def _changed(recipe: Recipe, settings: Sequence[str]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from kitlib.base.errors import KitError, listing
 from kitlib.base.settings import Count, checked
 from kitlib.competition.reader import Competition
+from kitlib.experiments.inputs import has_network_of
 from kitlib.experiments.sweep import plan_sweep, recipe_of, sweep
 from kitlib.experiments.train import train
 from kitlib.files import mounts
@@ -19,7 +20,7 @@ from kitlib.recipes import Recipe, apply_variation
 from kitlib.teachers.pseudo_labels import pseudo_label
 from kitlib.workspace import run_folder
 
-_PSEUDO_SHARE = 0.25
+_PSEUDO_SHARE = 0.35
 _LABELLING = set(inspect.signature(pseudo_label).parameters) - {"competition", "runs", "teachers", "work_dir"}
 _DECIDED = {"name", "fold", "member", "pseudo_labels", "teacher", "work_dir"}
 
@@ -47,9 +48,10 @@ def noisy_student(
 
     Parameters
     ----------
-    recipe : the students'. Without a `pseudo_share`, it gets one of 0.25.
+    recipe : the students'. Without a `pseudo_share`, it gets one of 0.35, balanced, and the other shares make room.
     rounds : how many, or for each what differs: keywords of `pseudo_label`, `options`, `recipe` and its settings.
-        If its `weights` name an earlier round, such as "round1", each fold starts from its own run of that round.
+        A student starts from its fold's first teacher that has the same network, unless it is given `weights`.
+        Those may be "" for none, or name an earlier round, such as "round1", for each fold's own run of that round.
     refit : also train each round on all the data, to ship in place of its folds.
     labelling : for `pseudo_label`, in all rounds.
     notebook : the training notebook, with your own parts. `recipe` is then a name. Without one, `train` is called.
@@ -71,9 +73,12 @@ def noisy_student(
         variation = this.variation | {"member": member, "pseudo_labels": str(labels.save(work / f"{member}-labels"))}
         folds = [*(labels.folds or [0]), *(["all"] if refit else [])]
         variations = {f"{member}-{fold}": variation | {"fold": fold} for fold in folds}
-        if (start := variation.get("weights")) in plan:
-            for changes in variations.values():
+        for changes in variations.values():
+            if (start := changes.get("weights")) in plan:
                 changes["weights"] = str(run_folder(f"{start}-{changes['fold']}", work))
+            else:
+                its_teachers = [run for run in runs if run.name in labels.for_fold(changes["fold"]).teachers]
+                changes |= _warm_start(its_teachers, apply_variation(shared, changes))
         try:
             runs = _train_all(competition, notebook, variations, work, shared)
         except KitError as error:
@@ -102,9 +107,30 @@ def plan_rounds(rounds: int | Sequence[dict[str, Any]], name: str, shared: dict[
             raise KitError(f"Round {number} cannot set {listing(sorted(decided))}: the rounds decide that.")
         labelling = {key: value for key, value in changes.items() if key in _LABELLING}
         variation = {key: value for key, value in changes.items() if key not in _LABELLING}
-        variation["pseudo_share"] = recipe_of(apply_variation(shared, variation)).pseudo_share or _PSEUDO_SHARE
-        plan[f"{name}{number}"] = Round(labelling, variation)
+        shares = _student_shares(apply_variation(shared, variation))
+        plan[f"{name}{number}"] = Round(labelling, variation | shares)
     return plan
+
+
+def _student_shares(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Settings for a student whose `parameters` ask for no pseudo-labels. Its own `overrides` stand."""
+    overrides = parameters["overrides"]
+    recipe = recipe_of(parameters | {"overrides": overrides | {"pseudo_balance": 0}})
+    if recipe.pseudo_share:
+        return {"pseudo_share": recipe.pseudo_share}
+    return {
+        "pseudo_share": _PSEUDO_SHARE,
+        "pseudo_balance": overrides.get("pseudo_balance", 1),
+        "soundscape_share": overrides.get("soundscape_share", round(recipe.soundscape_share * (1 - _PSEUDO_SHARE), 4)),
+    }
+
+
+def _warm_start(teachers: Sequence[Run], parameters: dict[str, Any]) -> dict[str, str]:
+    """The `weights` of the first teacher that fits. From scratch, a student gets no further than its teacher."""
+    if parameters.keys() & {"weights", "model", "predictor"}:
+        return {}
+    fitting = [run for run in teachers if has_network_of(run, recipe_of(parameters))]
+    return {"weights": str(fitting[0].folder)} if fitting else {}
 
 
 def _train_all(

@@ -24,6 +24,7 @@ from kitlib.inference.timeline import window_places
 from kitlib.teachers.teacher import OTHER_FOLDS, Teachers, for_fold, teachers_by_fold, teaching_timelines
 
 _POWERS = (0.6, 1.5)  # what `power` may come to by default
+_NETWORKS_POWER = 1.5  # a student that is taught its teacher's doubts only copies them
 _ROUNDING = 0.01  # by which the same targets may differ between machines
 
 
@@ -163,13 +164,14 @@ def pseudo_label(
     runs: Sequence[Run],
     teachers: Sequence[str] | Blend,
     power: float | None = None,
-    cap: float = 1.0,
+    cap: float | None = None,
     most_files: int | None = None,
     work_dir: StrPath | None = None,
 ) -> PseudoLabels:
     """Label the unlabelled soundscapes with a blend, or with named runs or members whose logits are averaged.
 
     Each of the teachers' folds gets labels of its own, so that a student on that fold can still be scored.
+    `power` and `cap` are those of `sharpen`. With neither, the kit's own networks get a power of 1.5.
     `most_files` limits the work to a seeded sample. With a `work_dir`, no file is scored twice, even after a kill.
     """
     by_fold = teachers_by_fold(competition, runs, teachers)
@@ -181,6 +183,8 @@ def pseudo_label(
             f"{title} is labelled by {', '.join(run.name for run in group.runs)}. "
             f"Labelled {group_by or 'site'}s that can still judge a student: {groups}"
         )
+    if power is None and cap is None and not any(run.spec.is_outside for run in by_fold["all"].runs):
+        power = _NETWORKS_POWER
     return label_soundscapes(competition, by_fold, work_dir, power, cap, most_files)
 
 

@@ -113,7 +113,8 @@ def test_rounds_differ_and_train_with_the_projects_loss(project, demo, trained):
     assert first.windows["file"].nunique() > second.windows["file"].nunique() == 1
     log = pd.read_csv(work / "experiments.csv", index_col="name")
     assert list(log.loc["round2-0", ["parent", "teacher"]]) == ["round1-0", "round1-0"]
-    recipe = kitlib.get_recipe("demo", **BRIEF, predictor="test_efficientnet", pseudo_share=0.25)
+    recipe = kitlib.get_recipe("demo", **BRIEF, predictor="test_efficientnet", pseudo_share=0.35, pseudo_balance=1)
+    recipe = recipe.replace(soundscape_share=0.0975)
     with pytest.raises(KitError, match=r"different run \([^;]*loss"):
         kitlib.train(demo, recipe, work / "runs/round1-0", pseudo_labels=work / "round1-labels")
 
@@ -126,6 +127,16 @@ def test_rounds_without_a_notebook_take_code_and_skip_what_is_finished(demo, tra
     students = kitlib.noisy_student(*given, rounds=[{}, {"weights": "round1"}], refit=True, callback=rows.append)
     assert [run.name for run in students] == ["round1-0", "round1-all", "round2-0", "round2-all"]
     assert [run.info["parent"] for run in students[2:]] == ["round1-0", "round1-all"] and len(rows) == 4
+
+
+def test_a_student_starts_from_its_teacher_if_that_has_its_network(demo, trained, tmp_path):
+    given = (demo, kitlib.get_recipe("demo", **BRIEF), kitlib.find_runs(trained), ["first"], tmp_path)
+    rounds = [{"dropout": 0.3}, {"weights": "", "pseudo_share": 0.5}, {"bands": 40, "soundscape_share": 0.5}]
+    students = kitlib.noisy_student(*given, rounds=rounds, labelling={"most_files": 1})
+    assert [run.info["parent"] for run in students] == ["first", None, None]
+    names = ("pseudo_share", "pseudo_balance", "soundscape_share")
+    shares = [[run.info["recipe"][name] for name in names] for run in students]
+    assert shares == [[0.35, 1, 0.0975], [0.5, 0, 0.15], [0.35, 1, 0.5]]
 
 
 def test_on_kaggle_a_failed_round_does_not_cost_the_earlier_ones(demo, trained, tmp_path, monkeypatch, capsys):

@@ -75,7 +75,7 @@ def test_a_run_with_own_code_is_skipped_on_the_users_word(stored):
 
 def test_labelling_again_with_the_last_teacher_adds_no_round(stored):
     competition, work, _ = stored
-    labels = kitlib.pseudo_label(competition, kitlib.find_runs(work), ["student"], work_dir=work)
+    labels = kitlib.pseudo_label(competition, kitlib.find_runs(work), ["student"], cap=1, work_dir=work)
     assert labels.save(work / "pseudo_labels") == work / "pseudo_labels-2"
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import kitlib
 from kitlib.ensemble.members import join_folds
+from kitlib.experiments.examples import build_dataset
 from kitlib.teachers.pseudo_labels import PseudoLabels
 from kitlib.workspace import pseudo_labels_for
 
@@ -30,6 +31,20 @@ def test_a_blend_teaches_a_fold_the_same_whatever_its_held_out_labels(demo, trai
     for fold in (0, 3):  # with three sites, fold 3 holds out the same as fold 0
         np.testing.assert_array_equal(*(labels.for_fold(fold).targets for labels in taught))
     assert not np.allclose(*(labels.for_fold("all").targets for labels in taught), atol=0.05)
+
+
+def test_by_default_a_networks_labels_are_sharpened_and_not_capped(demo, trained, labels):
+    predicted = kitlib.predict(trained / "runs/first", demo.soundscapes["path"][~demo.soundscapes["labelled"]])
+    np.testing.assert_allclose(labels.targets, predicted[demo.classes] ** 1.5, atol=2e-3)
+
+
+def test_balanced_draws_give_a_rare_class_as_much_as_a_common_one(demo, labels):
+    targets = np.zeros_like(labels.targets)
+    targets[:30, 0] = 1
+    targets[30:32, 1] = [1, 0.5]
+    recipe = kitlib.get_recipe("demo", pseudo_share=0.3, pseudo_balance=1)
+    chances = build_dataset(demo, recipe, "all", pseudo=dataclasses.replace(labels, targets=targets)).pools[-1].chances
+    assert chances == pytest.approx([1 / 30] * 30 + [0.8, 0.2] + [0] * 4, abs=1e-3)
 
 
 def test_labels_of_other_audio_or_other_windows_are_a_new_round(demo, labels, tmp_path):
