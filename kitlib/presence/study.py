@@ -99,13 +99,15 @@ class Study:
         self.y = clips["label"].to_numpy(int)
         self.given = clips["given"].to_numpy(bool)
         self.original = clips["copy"].to_numpy() == 0
-        self.sets = {
-            name: self.given & self._among("dataset", [name]) for name in clips["dataset"][self.given].unique()
-        }
+        self.sets = self._datasets(self.given)
+        self.competitions = self._datasets(~self.given)
         self.curves: dict[str, dict[str, tuple[np.ndarray, np.ndarray]]] = {name: {} for name in ITERATES}
 
     def _among(self, column: str, values: Iterable[str]) -> np.ndarray:
         return self.clips[column].isin(values).to_numpy()
+
+    def _datasets(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: rows & self._among("dataset", [name]) for name in self.clips["dataset"][rows].unique()}
 
     def _has_both_classes(self, rows: np.ndarray) -> bool:
         return 0 < self.y[rows].sum() < rows.sum()
@@ -162,19 +164,21 @@ class Study:
         splits = [self.split(repeat) for repeat in range(max(self.settings.repeats))]
         return list(zip(splits, in_threads(self.iterate, splits, "Fitting splits")))
 
+    def _without(self, rows: np.ndarray) -> list[Fit]:
+        """The iterates without the groups of some rows. A recording can return in a later competition."""
+        return self.iterate(self._among("group", set(self.clips["group"][rows])))
+
+    def _without_each(self, datasets: dict[str, np.ndarray]) -> dict[str, list[Fit]]:
+        left_out = datasets if len(datasets) > 1 else {}
+        return dict(zip(left_out, in_threads(self._without, left_out.values(), "Leaving sets out")))
+
     @cached_property
     def _by_set(self) -> dict[str, list[Fit]]:
-        left_out = self.sets if len(self.sets) > 1 else {}
-        return dict(zip(left_out, in_threads(self.iterate, left_out.values(), "Leaving sets out")))
-
-    def _without(self, rows: np.ndarray) -> list[Fit]:
-        """The iterates without the recordings of some competition rows, which can return in a later competition."""
-        return self.iterate(self._among("group", set(self.clips["group"][rows & ~self.given])))
+        return self._without_each(self.sets)
 
     @cached_property
     def _by_competition(self) -> dict[str, list[Fit]]:
-        names = self.clips["dataset"][~self.given].unique()
-        return {name: self._without(self._among("dataset", [name])) for name in names if len(names) > 1}
+        return self._without_each(self.competitions)
 
     def _on_held_out_groups(self, stage: int) -> Trials:
         splits = self._by_group[: self.settings.repeats[stage]]
@@ -257,7 +261,7 @@ class Study:
         known = self.clips["species"][~self.given]
         for name in species:
             check_choice("species to leave out", name, sorted(set(known)))
-        parts = {name: (self._among("dataset", [name]), fits) for name, fits in self._by_competition.items()}
+        parts = {name: (self.competitions[name], fits) for name, fits in self._by_competition.items()}
         if names := list(species) or self._quarter(known, 0):
             rows = self._among("species", names)
             parts[f"{len(names)} species"] = rows, self._without(rows)
