@@ -112,7 +112,7 @@ def duration(path: StrPath) -> float:
 def stream(path: StrPath, rate: int = RATE, mono: bool = True, vorbis_by_ffmpeg: bool = False) -> Iterator[np.ndarray]:
     """Decode a file in blocks of up to a minute, each (samples,), or (samples, channels) unless `mono`.
 
-    FFmpeg decodes mono Vorbis in two thirds of the time, to within 1e-6. A submission must not need it.
+    FFmpeg decodes mono Vorbis in three quarters of the time, to within 1e-6. A submission must not need it.
     """
     with open_audio(path) as file:
         resampler = soxr.ResampleStream(file.rate, rate, 1 if mono else file.channels)

@@ -68,6 +68,8 @@ class Extractor:
         A file that cannot be read is printed, has its cause put into `failures`, and has no rows.
         """
         cache = Cache(work_dir, "presence")
+        # Once it has freed a block this large, glibc keeps smaller ones. Clearing each clip's anew doubles its time.
+        np.empty(1 << 24, np.uint8)
 
         def rows(path: str) -> np.ndarray:
             return self._cached_rows(cache, path, starts[path] if starts else None)
