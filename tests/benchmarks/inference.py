@@ -183,19 +183,15 @@ def vanilla(scratch):
 
 
 def recipes(scratch):
-    torch.set_num_threads(1)
-    square = torch.rand(1536, 1536)
     minute = np.random.default_rng(0).normal(0, 0.05, 60 * RATE).astype("f4")
-    peak = 2 * 1536**3 / medians({"product": lambda: square @ square}, 7)["product"]
-    print(f"One core multiplies matrices at {peak / 1e9:.0f} GFLOP/s. On one core, per audio minute:")
+    print("The network alone, on one core, per audio minute:")
     for name in ("cpu", "b0", "gpu", "vanilla", "resnet", "cnn14", "resnet38"):
         model, scorer = kit(name, scratch)
         spent = min(compute_timelines(scorer.members[0], [minute])[0].cost_s for _ in range(2))  # the first warms up
         image = model.frontend.mel(torch.tensor(minute)[None])[:, None].to("meta")
         with FlopCounterMode(display=False) as counter:
             model.predictor.to("meta")(image)
-        work = counter.get_total_flops()
-        print(f"{name}: {work / 1e9:.1f} GFLOP in {spent:.3f} s, {work / spent / peak:.0%} of that rate", flush=True)
+        print(f"{name}: {counter.get_total_flops() / 1e9:.1f} GFLOP in {spent:.3f} s", flush=True)
 
 
 if __name__ == "__main__":
