@@ -113,7 +113,7 @@ class NetworkSpec:
         """The same file under a linear head of (classes, dimensions) `weights` and a (classes,) `bias`."""
         head = base64.b64encode(np.column_stack([weights, bias]).astype("<f4").tobytes()).decode()
         # A call may be in one of an outside model's windows alone, and their mean would weaken it.
-        sharpness = [1.0 if self.is_outside else 0.0]
+        sharpness = [3.0 if self.is_outside else 0.0]
         return dataclasses.replace(self.as_embedder(), reads="probe", classes=classes, head=head, sharpness=sharpness)
 
     @functools.cached_property

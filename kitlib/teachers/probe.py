@@ -29,7 +29,7 @@ from kitlib.training.dataset import Dataset, Pool
 _SOURCES = ("teacher", "focal", "windows")
 # Their weights where no labelled window can judge them, by whether the teacher knows the class.
 _USUAL_WEIGHTS = {True: np.array([1.0, 4, 4]), False: np.array([1.0, 8, 8])}
-_PRIOR = 4  # holds the weights near the usual ones while there are few labels
+_PRIOR = 50  # holds the weights near the usual ones: labelled windows are few, and much alike
 _RARE = -5.0  # the logit of a class that has only focal recordings, in an ordinary window
 _RIDGE = 3.0  # times the embeddings' total variance
 _COPY_RIDGE = 0.03  # for the teacher's logits, which have no noise

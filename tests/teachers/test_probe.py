@@ -36,7 +36,7 @@ def test_a_good_teacher_outweighs_few_labels_though_they_fit_themselves_better()
 
 def test_a_wrong_teacher_gives_way_to_the_labels():
     head, (teacher_weight, _, _) = stacked(WRONG, *windows(600))
-    assert teacher_weight < 0.15 and auc_on_new_windows(head) > auc_on_new_windows(label_head(*windows(600))) - 0.005
+    assert teacher_weight < 0.25 and auc_on_new_windows(head) > auc_on_new_windows(label_head(*windows(600))) - 0.01
 
 
 def test_labels_that_only_tell_their_site_are_not_trusted():
