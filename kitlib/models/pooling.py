@@ -47,4 +47,5 @@ class Pooling(nn.Module):
         """The sharpness as `NetworkSpec` has it: -1 for the maximum, and 0 for a mean, weighted by attention or not."""
         if self.kind == "lme":
             return self.log_sharpness.exp().tolist()
-        return [-1.0] if self.kind == "max" else [0.0]
+        # A new kind must fail here, since it would otherwise be scored as another.
+        return {"max": [-1.0], "mean": [0.0], "attention": [0.0]}[self.kind]

@@ -1,4 +1,5 @@
 import copy
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -234,7 +235,7 @@ def test_log_mean_exp_lies_between_mean_and_max():
     assert sizes == [0, 1, 7]
 
 
-@pytest.mark.parametrize("kind", ["lme", "max", "mean", "attention"])
+@pytest.mark.parametrize("kind", get_args(kitlib.Recipe.__annotations__["pooling"]))
 def test_the_exported_timeline_pools_like_the_model(kind, tmp_path):
     torch.manual_seed(0)
     learnt = "per_species" if kind == "lme" else "fixed"
