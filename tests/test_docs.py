@@ -125,3 +125,26 @@ def test_a_season_and_then_outside_models(follow, home):
     printed = follow("docs/season.md", "docs/outside-models.md", first="source .venv/bin/activate")
     assert "kaggle competitions submit" in printed
     assert "perch" in [member["name"] for member in json.loads(Path("work/blend.json").read_text())["members"]]
+
+
+def test_the_settings_page_has_every_setting_with_the_values_of_cpu_and_gpu():
+    page = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
+    tables = page[page.index("## Front end") : page.index("## Other parameters")].replace("`", "")
+    rows = [line.split(" | ")[:3] for line in tables.splitlines() if re.match(r"\| [a-z]", line)]
+    for column, name in enumerate(["cpu", "gpu"], 1):
+        shown = {}
+        for row in rows:
+            shown |= zip(row[0].removeprefix("| ").split(", "), yaml.safe_load(f"[{row[column]}]"))
+        values = recipes.get_recipe(name).to_json()
+        assert shown == values | {"median": values["median"] == "on"}  # YAML reads `on` as true
+
+
+def test_every_link_between_pages_leads_somewhere():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+                assert anchor in anchors, (page.name, file, anchor)
