@@ -258,6 +258,12 @@ def test_a_probe_teaches_from_the_stored_embeddings(named, work, probe, monkeypa
     assert np.corrcoef(labels.targets.ravel(), predicted.ravel())[0, 1] > 0.9
 
 
+def test_a_probe_of_ones_own_run_holds_out_fold_0_alone(demo, trained, tmp_path):
+    run = kitlib.train(demo, "probe", tmp_path / "runs/probe", teacher=trained / "runs/first")
+    assert [found.info["fold"] for found in kitlib.find_runs(tmp_path)] == [0]
+    assert kitlib.run_table(demo, [run], tmp_path)["AUC"].item() > 0.8
+
+
 def test_a_student_learns_its_teachers_embeddings_and_ships_without_it(named, work, trained, monkeypatch):
     distances, forward = [], Student.forward
     monkeypatch.setattr(Student, "forward", lambda *given: distances.append(forward(*given)) or distances[-1])
