@@ -51,6 +51,7 @@ class Recipe(Checked):
     learn_sharpness: Literal["fixed", "learned", "per_species"] = "fixed"
     context_s: Annotated[float, 1, 3600] = 30.0  # the paper has 600, which costs group norm and the median score
     margins: bool = True
+    caution: Annotated[float, 0, 10] = 0.0
     # Loader
     excerpt_s: Annotated[float, 1, 600] = 30.0
     secondary_target: Share = 1.0
@@ -208,7 +209,7 @@ _B0 = Recipe(
 )  # fmt: skip
 _CPU = _B0.replace(
     n_fft=1024, hop=640, bands=64, fmin=150, fmax=12_000, stages=4, head_width=512, dropout=0.3,
-    loss="softmax_bce", balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
+    loss="softmax_bce", caution=1.2, balance=1, salient=True, secondary_target=0, backgrounds=500, noise_only=0.05,
     soundscape_share=0.4, window_noise=0, band_statistics=True, strange_calls=3,
     steps=0, batch_size=16, learning_rate=2e-3, validate_every=200, validation_clips=48,
 )  # fmt: skip
@@ -230,7 +231,7 @@ RECIPES = {
     "demo": _CPU.replace(
         predictor="tiny", pretrained=False, bands=48, dropout=0.1, loss="bce",
         band_statistics=False, soundscape_share=0.15, window_noise=0.5,
-        snr_db=(-5, 15), backgrounds=24, strange_calls=0,
+        snr_db=(-5, 15), backgrounds=24, strange_calls=0, caution=0,
         steps=400, learning_rate=5e-3, validate_every=50,
     ),
     # Any share lets all labelled windows in, and the shortest excerpt keeps their labels apart.

@@ -22,13 +22,13 @@ from kitlib.recipes import RECIPES, Recipe
 from kitlib.teachers.pseudo_labels import PseudoLabels, label_soundscapes
 from kitlib.teachers.teacher import Teachers, for_fold, teachers_by_fold
 
-_PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples")
+_PREDICTOR_SETTINGS = ("stages", "head_width", "drop_path", "dropout", "dropout_samples", "caution")
 _LAYER_SETTINGS = (
     *("n_fft", "hop", "bands", "fmin", "fmax", "compression", "compression_a", "learn_compression", "median"),
     *("predictor", "stages", "head_width", "pooling"),
 )
 _NETWORK_SETTINGS = (
-    *(*_LAYER_SETTINGS, "drop_path", "dropout", "dropout_samples", "steady_head", "band_statistics"),
+    *(*_LAYER_SETTINGS, "drop_path", "dropout", "dropout_samples", "caution", "steady_head", "band_statistics"),
     *("sharpness", "learn_sharpness", "margins", "pitch_shift", "magnitude_warp", "damping", "time_mask", "band_mask"),
 )
 _DISTILLED_SHARE = 0.3  # of a student's examples are unlabelled soundscapes, unless it has a `pseudo_share`

@@ -138,6 +138,9 @@ def _train(job: Job, export_folder: Path, world: World, callback: Callback | Non
     unreadable = dict(ChainMap(*gather(loader.reader.unreadable, world)))
     if world.rank > 0:
         return None
+    if len(dataset.pools) == 1 and not job.own_parts.keys() & {"model", "predictor"}:
+        # Nearly every focal example holds one of the classes, and most sounds of a soundscape are none of them.
+        trainer.best_model.get_parameter("predictor.classifier.bias").data[: len(dataset.classes)] -= recipe.caution
     seen = json.dumps(sorted(dataset.seen))
     save_tensors(export_folder / "model.safetensors", trainer.best_model.state_dict(), {"kitlib_seen": seen})
     spec = export(trainer.best_model, recipe, dataset.classes, export_folder, trainer.first_batch.waves[0].numpy())

@@ -171,7 +171,8 @@ def pseudo_label(
     """Label the unlabelled soundscapes with a blend, or with named runs or members whose logits are averaged.
 
     Each of the teachers' folds gets labels of its own, so that a student on that fold can still be scored.
-    `power` and `cap` are those of `sharpen`. With neither, the kit's own networks get a power of 1.5.
+    `power` and `cap` are those of `sharpen`. With neither, the kit's own networks get a power of 1.5,
+    or of 1 where no soundscape is labelled.
     `most_files` limits the work to a seeded sample. With a `work_dir`, no file is scored twice, even after a kill.
     """
     by_fold = teachers_by_fold(competition, runs, teachers)
@@ -184,7 +185,7 @@ def pseudo_label(
             f"Labelled {group_by or 'site'}s that can still judge a student: {groups}"
         )
     if power is None and cap is None and not any(run.spec.is_outside for run in by_fold["all"].runs):
-        power = _NETWORKS_POWER
+        power = _NETWORKS_POWER if len(competition.windows) else 1  # their `caution` has then done as much
     return label_soundscapes(competition, by_fold, work_dir, power, cap, most_files)
 
 

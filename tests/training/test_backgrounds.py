@@ -226,3 +226,11 @@ def test_a_run_starts_from_one_with_or_without_the_steady_head(demo, trained, tm
     parent = parent if steady_head else trained / "runs" / "first"
     child = kitlib.train(demo, recipe.replace(steady_head=steady_head), tmp_path / "child", weights=parent).folder
     torch.testing.assert_close(*(kitlib.load_model(run).predictor.classifier.weight for run in (parent, child)))
+
+
+@pytest.mark.parametrize(("soundscape_share", "lowered"), [(0, 2), (0.5, 0)])
+def test_caution_lowers_the_logits_of_a_run_that_heard_no_soundscape(demo, tmp_path, soundscape_share, lowered):
+    recipe = kitlib.get_recipe("demo", steps=1, batch_size=2, validation_clips=2, learning_rate=1e-9, caution=2)
+    run = kitlib.train(demo, recipe.replace(soundscape_share=soundscape_share), tmp_path / "run")
+    bias = kitlib.load_model(run.folder).predictor.classifier.bias
+    assert bias.tolist() == pytest.approx([-np.log(8) - lowered] * 8, abs=1e-5)
