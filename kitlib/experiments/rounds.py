@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from kitlib.base.errors import KitError, listing
 from kitlib.base.settings import Count, checked
+from kitlib.competition.folds import Fold
 from kitlib.competition.reader import Competition
 from kitlib.experiments.inputs import has_network_of
 from kitlib.experiments.sweep import plan_sweep, recipe_of, sweep
@@ -71,14 +72,15 @@ def noisy_student(
     for member, this in plan.items():
         labels = pseudo_label(competition, runs, teachers, work_dir=work, **(labelling or {}) | this.labelling)
         variation = this.variation | {"member": member, "pseudo_labels": str(labels.save(work / f"{member}-labels"))}
-        folds = [*(labels.folds or [0]), *(["all"] if refit else [])]
-        variations = {f"{member}-{fold}": variation | {"fold": fold} for fold in folds}
-        for changes in variations.values():
-            if (start := changes.get("weights")) in plan:
-                changes["weights"] = str(run_folder(f"{start}-{changes['fold']}", work))
+        folds: list[Fold] = [*(labels.folds or [0]), *(["all"] if refit else [])]
+        variations = {}
+        for fold in folds:
+            if (start := variation.get("weights")) in plan:
+                weights = {"weights": str(run_folder(f"{start}-{fold}", work))}
             else:
-                its_teachers = [run for run in runs if run.name in labels.for_fold(changes["fold"]).teachers]
-                changes |= _warm_start(its_teachers, apply_variation(shared, changes))
+                its_teachers = [run for run in runs if run.name in labels.for_fold(fold).teachers]
+                weights = _warm_start(its_teachers, apply_variation(shared, variation))
+            variations[f"{member}-{fold}"] = variation | weights | {"fold": fold}
         try:
             runs = _train_all(competition, notebook, variations, work, shared)
         except KitError as error:

@@ -18,7 +18,7 @@ import yaml
 
 import kitlib
 from kitlib.competition.labels import label_matrix
-from kitlib.competition.metrics import macro_auc
+from kitlib.competition.metrics import cmap, macro_auc
 
 
 def main():
@@ -49,7 +49,8 @@ def main():
         shown.index = [f"{Path(file).stem}_{start + 5:g}" for file, start in zip(shown["file"], shown["start"])]
         found = shown.reindex(index=labels.index, columns=competition.classes).to_numpy() >= 0.5
         print(
-            f"{title}: AUC {macro_auc(truth, scores.to_numpy()):.3f} on {len(truth)} rows in {seconds:.1f} s; "
+            f"{title}: AUC {macro_auc(truth, scores.to_numpy()):.3f}, cmAP {cmap(truth, scores.to_numpy()):.3f} "
+            f"on {len(truth)} rows in {seconds:.1f} s; "
             f"at 0.5, precision {(found & truth).sum() / max(1, found.sum()):.2f}, recall {found[truth].mean():.2f}. "
             f"{kitlib.Bundle.open(work / 'bundle').blend}",
             flush=True,
