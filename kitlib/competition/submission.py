@@ -82,9 +82,9 @@ class Form:
 
     @cached_property
     def _names(self) -> list[str]:
-        """What the ids call each file. 2021's leave out the date."""
+        """What the ids call each file. 2021's have its number and site, and leave out the date."""
         if self.edition.form == "labels" and not any(re.search(r"_\d{8}(?!\d)", row) for row in self.sample[:1]):
-            return [re.sub(r"_\d{8}$", "", file.stem) for file in self.files]
+            return [re.sub(r"^(\d+_[^_]+)_.*", r"\1", file.stem) for file in self.files]
         return [file.stem for file in self.files]
 
     def _row_ids(self, counts: Sequence[int]) -> list[str]:

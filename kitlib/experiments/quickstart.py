@@ -80,8 +80,8 @@ class Quickstart:
     def refit(self, runs: Sequence[Run]) -> list[Run]:
         """Go on from each finished run of `train`, with all the data."""
         return [
-            self._run(name, "all", 1 - _HELD_OUT_SHARE, 100 + run.info["seed"], run.folder)
-            for name, run in zip(self.members, runs)
+            self._run(name, "all", 1 - _HELD_OUT_SHARE, 100 + seed, run.folder)
+            for seed, (name, run) in enumerate(zip(self.members, runs))
             if self.refits and run.info["state"] == "finished"
         ]
 

@@ -175,7 +175,7 @@ def test_rows_without_a_file_and_windows_without_a_row_are_named():
     assert "2 rows of the sample match no window" in missing and spare.endswith("left out: a_1_15.")
 
 
-def test_names_in_the_form_of_2021_lose_only_a_date():
+def test_other_names_than_2021s_stay_whole_in_its_form():
     files = [Path("BC2027_Test_0001.ogg"), Path("BC2027_Test_0002.ogg")]
     form = Form(EDITIONS[2021], ["owl"], ["owl"], files, ["BC2027_Test_0001_5", "BC2027_Test_0001_10"])
     table = form.table({file: np.ones((1, 1)) for file in files})
