@@ -223,7 +223,7 @@ def _oof_score(
         how = "by the untuned blend of all members"
     else:
         values, judge = cross_fit(oof, make_blend), functools.partial(score_by_halves, oof)
-        how = "each half scored by a search on the other"
+        how = "with the blend tuned on each half of them and scored on the other"
     if source:
         notes.append(f"That is with your postprocess. Without it: {judge(values):.3f}.")
         scored = [member for member in blend.members if member in oof.timelines]

@@ -29,7 +29,9 @@ class Bundle:
         """Read a packed bundle, and check its weights against their digests."""
         folder = Path(folder).expanduser()
         if not (folder / "bundle.json").is_file():
-            raise KitError(f"{folder} is not a bundle: it has no bundle.json. Make one with 07_package.")
+            raise KitError(
+                f"{folder} is not a bundle: it has no bundle.json. Name another, or make one with 07_package."
+            )
         source = folder / "bundle.json"
         stored = read_document(source)
         try:

@@ -134,8 +134,10 @@ def save_runtime(work: Path, postprocess: str = "") -> None:
     _carry(postprocess, work / INFERENCE.name)
 
 
-def how_to_submit(work: Path) -> str:
+def how_to_submit(work: Path, synthetic: bool = False) -> str:
     """The next step for the bundle in a work folder, on Kaggle or elsewhere."""
+    if synthetic and not mounts.on_kaggle():
+        return "This model knows only synthetic species. For one to submit, run this on a competition's data."
     if not mounts.on_kaggle():
         return f"To submit, run 07_package with your kaggle_user, and with work_dir {work}."
     return (

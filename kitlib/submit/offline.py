@@ -216,7 +216,7 @@ def _project(blend: Blend, scored: Scored, files: int, available_s: float) -> in
     count = fitting(SAFETY * seconds, available_s)
     print(
         f"Projected for the hidden set ({edition.test_files} files of {edition.test_file_s:g} s): "
-        f"{seconds[-1] / 60:.1f} min with {members} members, against {available_s / 60:.1f} min available. "
+        f"{seconds[-1] / 60:.1f} min for {members} of the members, against {available_s / 60:.1f} min available. "
         f"{count} of {len(blend.members)} members will fit."
     )
     return count
