@@ -200,7 +200,7 @@ def test_band_statistics_tell_a_pulsing_band_from_an_even_one_of_the_same_median
         mel[:, 3, ::5] *= 1 + 2 * pulses
         return head(level * mel, torch.full((len(pulses), 8, 1), 1.15 * level))
 
-    for step in range(100):
+    for step in range(400):
         pulses = torch.tensor([[step % 2.0]])  # a batch of one
         optimizer.zero_grad()
         bce(logits(pulses), pulses).backward()
