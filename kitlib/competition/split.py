@@ -107,11 +107,12 @@ def _parse(table: pd.DataFrame, competition: Competition, asked: str = "") -> pd
     """
     soundscapes = competition.soundscapes
     ids = dict(zip(soundscapes["file"], soundscapes["id"]))
+    refuse_cells(table, "filename", table["filename"] == "", "is empty")
     names = table["filename"].str.removeprefix("'")  # as `as_text` may have written it
     rows = pd.DataFrame({"id": names.map(lambda name: ids.get(name) or recording_id(name))})
     rows["fold"] = numbers(table, "fold")
     rows["n_folds"] = numbers(table, "n_folds").fillna(0) if "n_folds" in table else 0
-    rows["group_by"] = table.get("group_by", "")
+    rows["group_by"] = table["group_by"].str.lower() if "group_by" in table else ""
     is_fold = rows["fold"].isin(range(ALWAYS_TRAIN, 100)) & ((rows["fold"] < rows["n_folds"]) | (rows["n_folds"] == 0))
     refuse_cells(table, "fold", ~is_fold, "is not a fold's number from 0, or -1 for always training")
     refuse_cells(table, "group_by", ~rows["group_by"].isin(["", *GROUPINGS]), "is not site, day or file")

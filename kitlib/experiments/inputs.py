@@ -81,6 +81,12 @@ class Teaching:
     info: dict[str, Any] = field(default_factory=dict)  # for run.json
     seconds: float = 0.0  # that the teachers took, which do not count towards `max_minutes`
 
+    def is_a_kit_network(self, folder: StrPath) -> bool:
+        """Whether `folder` is the run of one of these teachers, and has no model or predictor of the user's."""
+        if Path(folder).name not in self.info.get("teachers", []):
+            return False
+        return not Run.open(folder).info["custom"].keys() & {"model", "predictor"}
+
     @classmethod
     def gather(
         cls,

@@ -111,8 +111,12 @@ def train(
     competition = _with_split(competition, n_folds, group_by or stored["group_by"], fold, split, work)
     competition = with_extras(competition, extra_dirs) if extra_dirs else competition
     competition = with_corrections(competition, corrections) if corrections else competition
-    start = StartingPoint.at(weights, weights_seen, competition)
     teaching = Teaching.gather(competition, recipe, fold, teacher, pseudo_labels, work, resume_from)
+    if weights and own_parts.keys() & {"model", "predictor"} and teaching.is_a_kit_network(weights):
+        # A round offers its teacher's weights without knowing what the project's notebook trains.
+        print(f"Your own network starts afresh: its teacher {weights} is one of the kit's.")
+        weights = None
+    start = StartingPoint.at(weights, weights_seen, competition)
     inherited = start.seen | teaching.seen
     deadline = started + teaching.seconds + 60 * (minutes or math.inf)
 

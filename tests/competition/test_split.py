@@ -189,7 +189,7 @@ def test_a_teams_table_keeps_the_grouping_that_it_was_first_used_with(demo, tmp_
 
 
 def test_a_teams_recordings_keep_their_folds_under_another_grouping(demo, tmp_path):
-    path = teams_table(demo, tmp_path / "folds.csv", group_by="file")
+    path = teams_table(demo, tmp_path / "folds.csv", group_by="File")
     assert list(with_folds(demo, 0, path, "site").recordings["fold"]) == list(
         with_folds(demo, 0, path).recordings["fold"]
     )
@@ -224,3 +224,9 @@ def test_a_number_that_counts_the_files_is_no_site(tmp_path):
     split = with_folds(competition)
     assert split.group_by == "day" and split.soundscapes["group"].nunique() == 4
     assert "12 files give no site" in str(competition)
+
+
+def test_a_row_without_a_file_is_refused_with_its_line(demo, tmp_path):
+    (tmp_path / "folds.csv").write_text("filename,fold\n,0\n")
+    with pytest.raises(KitError, match="line 2: filename '' is empty"):
+        with_folds(demo, 0, tmp_path / "folds.csv")

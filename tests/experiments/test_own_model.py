@@ -147,3 +147,10 @@ def test_a_model_that_cannot_be_exported_fails_before_training(demo, tmp_path, m
     with pytest.raises(KitError, match="cannot be exported to ONNX.*at `.*waves.max.*data-dependent"):
         kitlib.train(demo, BRIEF, tmp_path / "run", model=Branching)
     assert not (tmp_path / "run").exists()
+
+
+def test_it_starts_afresh_when_a_round_offers_the_weights_of_the_kits_network(demo, work, capsys):
+    labels = kitlib.pseudo_label(demo, kitlib.find_runs(work), ["first"], work_dir=work).save(work / "offered")
+    offer = {"pseudo_labels": labels, "weights": work / "runs/first"}
+    run = kitlib.train(demo, BRIEF.replace(pseudo_share=0.3), work / "afresh", model=Framewise, **offer)
+    assert run.info["weights"] is None and "starts afresh" in capsys.readouterr().out
