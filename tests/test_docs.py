@@ -69,7 +69,7 @@ def home(demo, tmp_path, monkeypatch):
     for name in ("demo", "cpu", "b0", "gpu"):
         monkeypatch.setitem(recipes.RECIPES, name, TINY)
     monkeypatch.setitem(papermill_engines._engines, None, InThisProcess)
-    monkeypatch.setattr(cli, "publish", print)  # tests/kaggle sends what is staged
+    monkeypatch.setattr("kitlib.kaggle.publish", print)  # tests/kaggle sends what is staged
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(checkout)
     return tmp_path
