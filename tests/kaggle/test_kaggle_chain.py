@@ -46,6 +46,7 @@ def project(tmp_path, monkeypatch):
     if not KAGGLE_PYTHON:
         use_wheels(repack_installed(tmp_path / "index"), monkeypatch)
     datasets.runtime(tmp_path / "project", USER)
+    datasets.gpu_wheels(tmp_path / "project", USER)
     model, revision = tmp_path / "hub" / f"models--timm--{BACKBONE}", "0" * 40
     for folder in ("refs", f"snapshots/{revision}"):
         (model / folder).mkdir(parents=True)
