@@ -26,7 +26,7 @@ demo: install
 		-r data_dir "$$DATA" -r noise_dir "$$NOISE" -r work_dir "$$WORK" -p max_minutes $(MINUTES)
 	@echo "Executed notebook: $$(cd "$$WORK" && pwd)/00_quickstart.ipynb"
 
-# The tests that start no notebook and train next to nothing: about a minute.
+# The tests that start no notebook and train next to nothing.
 QUICK := tests/competition tests/files tests/inference tests/models/test_models.py tests/training/test_loader.py \
 	tests/experiments/test_identity.py tests/ensemble/test_members.py
 
