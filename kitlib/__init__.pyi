@@ -11,6 +11,7 @@ from .competition.editions import Edition as Edition
 from .competition.reader import Competition as Competition
 from .competition.reader import read_competition as read_competition
 from .ensemble.chance import against_chance as against_chance
+from .ensemble.compare import best_pair as best_pair
 from .ensemble.compare import compare as compare
 from .ensemble.compare import paper_table as paper_table
 from .ensemble.compare import run_table as run_table

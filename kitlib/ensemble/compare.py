@@ -174,6 +174,17 @@ def paper_table(oof: OutOfFold, focal: OutOfFold, trials: int = 3) -> pd.DataFra
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
+def best_pair(table: pd.DataFrame, group_by: str) -> list[str]:
+    """From a `run_table`, the best run of this grouping, and the next best of its fold if there is one."""
+    score = "own metric" if "own metric" in table else "AUC"
+    ranked = table.dropna(subset=score).sort_values(score, ascending=False)
+    if "group_by" in ranked:
+        ranked = ranked[ranked["group_by"].isin(["", group_by])]
+    folds = ranked["fold"]
+    of_best_fold = folds.isna() | folds.isin(folds.dropna().head(1))  # an outside model has no fold, and suits any
+    return list(ranked.index[of_best_fold][:2])
+
+
 class Comparison(NamedTuple):
     """The first run's score less the second's, with a 95% interval."""
 

@@ -39,6 +39,22 @@ def test_runs_are_scored_and_blended_within_one_grouping(demo, both):
         kitlib.predict_oof(demo, list(runs.values()), work, group_by="file")
 
 
+def test_the_best_pair_keeps_to_one_fold_of_one_grouping():
+    rows = {
+        "refit": (None, None, "all", "site"),
+        "by day": (0.99, 1, 0, "day"),
+        "best": (0.9, 2, 0, "site"),
+        "other fold": (0.85, 3, 1, "site"),
+        "second": (0.8, 4, 0, "site"),
+        "outside": (0.7, 5, None, ""),
+    }
+    table = pd.DataFrame.from_dict(rows, "index", columns=["AUC", "own metric", "fold", "group_by"])
+    assert kitlib.best_pair(table, "site") == ["outside", "second"]
+    table = table.drop(columns="own metric")
+    assert kitlib.best_pair(table, "site") == ["best", "second"]
+    assert kitlib.best_pair(table.drop("outside"), "day") == ["by day"]
+
+
 def test_weights_ship_two_groupings_and_the_review_keeps_to_the_one_that_scored(demo, both, tmp_path):
     work, runs = both
     weights = {"site": 1, "day0": 1}
