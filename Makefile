@@ -5,7 +5,7 @@ export PATH := $(BIN):$(PATH)
 
 DATA ?=
 NOISE ?=
-MINUTES ?= None
+MINUTES ?=
 WORK ?= work/$(if $(DATA),$(shell basename "$(DATA)"),demo)
 export WORK
 export DATA NOISE
@@ -20,11 +20,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	mkdir -p "$$WORK"
-	.venv/bin/papermill notebooks/00_quickstart.ipynb "$$WORK/00_quickstart.ipynb" --log-level ERROR --no-progress-bar \
-		--stdout-file - --stderr-file - \
-		-r data_dir "$$DATA" -r noise_dir "$$NOISE" -r work_dir "$$WORK" -p max_minutes $(MINUTES)
-	@echo "Executed notebook: $$(cd "$$WORK" && pwd)/00_quickstart.ipynb"
+	.venv/bin/kitlib demo --work "$$WORK" --data "$$DATA" --noise "$$NOISE" $(if $(MINUTES),--minutes $(MINUTES))
 
 # The tests that start no notebook and train next to nothing.
 QUICK := tests/competition tests/files tests/inference tests/models/test_models.py tests/training/test_loader.py \

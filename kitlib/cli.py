@@ -4,6 +4,7 @@ import argparse
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,11 +38,37 @@ def init(folder: Path) -> None:
         print(f"wrote {target}")
 
 
+def demo(work: Path, data: str, noise: str, minutes: float | None) -> None:
+    """Run the quickstart notebook, and keep the executed copy in `work`."""
+    import papermill  # which the other commands need not wait for
+    from traitlets.config import Config
+
+    work.mkdir(parents=True, exist_ok=True)
+    executed = work.absolute() / "00_quickstart.ipynb"
+    # papermill's own command can reach a kernel only over unencrypted TCP, and ipykernel warns of that.
+    with tempfile.TemporaryDirectory() as sockets:
+        papermill.execute_notebook(
+            templates() / "notebooks" / executed.name,
+            executed,
+            {"data_dir": data, "noise_dir": noise, "work_dir": str(work), "max_minutes": minutes},
+            progress_bar=False,
+            stdout_file=sys.stdout,
+            stderr_file=sys.stderr,
+            config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {}),
+        )
+    print(f"Executed notebook: {executed}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kitlib", description="A Kaggle-notebook-first kit for BirdCLEF.")
     commands = parser.add_subparsers(dest="command", required=True)
     add = commands.add_parser("init", help="lay out notebooks/, datasets/ and submission/").add_argument
     add("folder", type=Path)
+    add = commands.add_parser("demo", help="run the quickstart notebook, as `make demo` does").add_argument
+    add("--work", metavar="FOLDER", type=Path, default="work/demo", help="for the results (default: %(default)s)")
+    add("--data", metavar="FOLDER", default="", help="a competition (default: a synthetic one)")
+    add("--noise", metavar="FOLDER", default="", help="more background noise")
+    add("--minutes", type=float, help="(default: 3 for synthetic data, else 10, or 60 with a GPU)")
     add = commands.add_parser("check", help="try training and scoring on each device, and show their pace").add_argument
     add("--recipe", default="gpu", help="(default: %(default)s)")
     add("--data", metavar="FOLDER", help="a competition to read from (default: synthetic audio)")
@@ -83,6 +110,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if given.command == "init":
             init(given.folder)
+        elif given.command == "demo":
+            demo(given.work.expanduser(), given.data, given.noise, given.minutes)
         elif given.command == "check":
             print(kitlib.check(kitlib.read_competition(given.data) if given.data else None, given.recipe).to_string())
         elif given.command == "predict":

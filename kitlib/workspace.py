@@ -36,6 +36,8 @@ def open_workspace(
 def submission_inputs(bundle_dir: StrPath, data_dir: StrPath) -> tuple[Path, Path]:
     """The bundle and the competition folder of the offline run: the attached ones on Kaggle, unless they are named."""
     work = work_folder("")
+    if not data_dir and not (work / "bundle").exists() and (work / "demo/bundle").exists():  # after `make demo`
+        work /= "demo"
     bundle = input_path(bundle_dir)
     if not bundle and mounts.on_kaggle():
         places = [place for folder in mounts.attached() for place in (folder, folder / "bundle")]

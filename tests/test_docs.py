@@ -110,6 +110,12 @@ def test_the_readme_and_then_kaggle(follow, demo):
     assert Path("datasets/kitlib-bundle/bundle.json").read_text() == Path("work/bundle/bundle.json").read_text()
 
 
+def test_the_inference_notebook_finds_what_make_demo_left(follow):
+    printed = follow(first="make demo; .venv/bin/papermill submission/inference.ipynb work/inference.ipynb")
+    assert Path("submission.csv").read_text() == Path("work/demo/submission.csv").read_text()
+    assert "No scientific_name" not in printed and not Path("work/demo-data").exists()
+
+
 def test_the_tutorial(follow):
     assert "This is a dry run" in follow("docs/tutorial.md")
     assert sorted(path.name for path in Path("work/tutorial/runs").glob("*/")) == ["first", "second"]

@@ -80,6 +80,8 @@ def lacking(
     if train is not None and "author" in train and (train["author"] == "").all():
         missing.append("author")
     missing += [name for name in NAME_COLUMNS if taxonomy[name].isin(["", "Unknown"]).all()]
+    if (folder / "demo.json").exists():  # made-up animals have none
+        missing = [name for name in missing if name != "scientific_name"]
     return notes + [f"No {name}: {effect}." for name, effect in _WITHOUT_COLUMN.items() if name in missing]
 
 
