@@ -17,7 +17,7 @@ from kitlib.inference.run_info import RunInfo, read_info, read_seen
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A run folder. `info` is its run.json, as docs/formats.md describes it."""
+    """A run folder, as docs/formats.md describes it. `info` is its run.json."""
 
     folder: Path
     info: RunInfo

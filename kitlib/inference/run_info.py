@@ -9,7 +9,7 @@ from kitlib.recipes import Recipe
 
 
 class RunInfo(TypedDict):
-    """docs/formats.md explains each."""
+    """The fields of run.json."""
 
     # What was asked for
     recipe: dict[str, Any]  # empty for an outside model
