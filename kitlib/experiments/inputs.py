@@ -15,6 +15,7 @@ from kitlib.competition.folds import Fold
 from kitlib.competition.origins import Marks, Origins
 from kitlib.competition.reader import Competition
 from kitlib.experiments.folder import CHECKPOINT
+from kitlib.experiments.own_parts import has_own_network
 from kitlib.files.storage import StrPath, file_digest
 from kitlib.inference.blend import Blend
 from kitlib.inference.run import Run, find_runs
@@ -85,7 +86,7 @@ class Teaching:
         """Whether `folder` is the run of one of these teachers, and has no model or predictor of the user's."""
         if Path(folder).name not in self.info.get("teachers", []):
             return False
-        return not Run.open(folder).info["custom"].keys() & {"model", "predictor"}
+        return not has_own_network(Run.open(folder).info["custom"])
 
     @classmethod
     def gather(
@@ -178,7 +179,7 @@ def refuse_idle_inputs(recipe: Recipe, given: set[str]) -> None:
 
 def has_network_of(run: Run, recipe: Recipe) -> bool:
     """Whether a student with this recipe can start from all of the run's weights."""
-    if run.info["custom"].keys() & {"model", "predictor"} or not (run.folder / "model.safetensors").exists():
+    if has_own_network(run.info["custom"]) or not (run.folder / "model.safetensors").exists():
         return False
     return all(run.info["recipe"][name] == getattr(recipe, name) for name in _LAYER_SETTINGS)
 

@@ -23,6 +23,7 @@ from kitlib import workspace
 from kitlib.base.errors import KitError
 from kitlib.experiments.folder import RunFolder
 from kitlib.experiments.launch import gather, run_distributed, torchrun_world
+from kitlib.experiments.own_parts import has_own_network
 from kitlib.experiments.weights import load_weights
 from kitlib.export.to_onnx import export
 from kitlib.inference.network import NetworkSpec
@@ -138,7 +139,7 @@ def _train(job: Job, export_folder: Path, world: World, callback: Callback | Non
     unreadable = dict(ChainMap(*gather(loader.reader.unreadable, world)))
     if world.rank > 0:
         return None
-    if len(dataset.pools) == 1 and not job.own_parts.keys() & {"model", "predictor"}:
+    if len(dataset.pools) == 1 and not has_own_network(job.own_parts):
         # Nearly every focal example holds one of the classes, and most sounds of a soundscape are none of them.
         trainer.best_model.get_parameter("predictor.classifier.bias").data[: len(dataset.classes)] -= recipe.caution
     seen = json.dumps(sorted(dataset.seen))

@@ -28,10 +28,16 @@ from kitlib.recipes import Recipe
 
 Description = dict[str, Any]  # `source`, a digest; `values` by name; `trial`, numbers or None
 _LIBRARIES = ("builtins", "torch", "torchaudio", "torchvision", "timm", "kitlib", "numpy", "pandas")
+_NETWORKS = {"model", "predictor"}
 _CALLS = 16  # of a loss or an augmentation, which may act on only some batches
 _LONGEST_VALUE = 200  # characters; a longer one is stored as a digest
 _ROUNDING = 2e-4  # by which two machines' trials may differ
 _FRESH_GENERATORS = {np.random.Generator: np.random.default_rng, np.random.RandomState: np.random.RandomState}
+
+
+def has_own_network(parts: Iterable[str]) -> bool:
+    """Whether one of the parts of these names takes the place of the recipe's network."""
+    return not _NETWORKS.isdisjoint(parts)
 
 
 def describe_parts(parts: dict[str, Any], recipe: Recipe, n_classes: int) -> dict[str, Description]:
@@ -76,7 +82,7 @@ def behaviour(part: Description) -> object:
 
 def _built(name: str, part: Any, recipe: Recipe, n_classes: int) -> Any:
     """The module that a model or a predictor makes. Other parts are called as they are."""
-    if name not in ("model", "predictor") or isinstance(part, nn.Module):
+    if name not in _NETWORKS or isinstance(part, nn.Module):
         return part
     with blaming(f"Your {name} cannot be made"):
         return part(n_classes) if name == "model" else part(recipe.bands, n_classes)

@@ -11,6 +11,7 @@ from kitlib.base.settings import Count, checked
 from kitlib.competition.folds import Fold
 from kitlib.competition.reader import Competition
 from kitlib.experiments.inputs import has_network_of
+from kitlib.experiments.own_parts import has_own_network
 from kitlib.experiments.sweep import plan_sweep, recipe_of, sweep
 from kitlib.experiments.train import train
 from kitlib.files import mounts
@@ -129,7 +130,7 @@ def _student_shares(parameters: dict[str, Any]) -> dict[str, Any]:
 
 def _warm_start(teachers: Sequence[Run], parameters: dict[str, Any]) -> dict[str, str]:
     """The `weights` of the first teacher that fits. From scratch, a student gets no further than its teacher."""
-    if parameters.keys() & {"weights", "model", "predictor"}:
+    if "weights" in parameters or has_own_network(parameters):
         return {}
     fitting = [run for run in teachers if has_network_of(run, recipe_of(parameters))]
     return {"weights": str(fitting[0].folder)} if fitting else {}

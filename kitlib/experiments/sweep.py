@@ -68,10 +68,11 @@ def _gpus_to_share_out(notebook: StrPath, jobs: dict[str, dict[str, Any]], work_
     """As CUDA_VISIBLE_DEVICES names them. None if the runs are better trained one after another."""
     known = defaults(read_notebook(Path(notebook)))
     runs = [known | parameters for parameters in jobs.values()]
-    # Runs that differ in these may learn from one another.
-    starts = {(str(run.get("teacher")), str(run.get("weights"))) for run in runs}
+    teachers = {str(run.get("teacher")) for run in runs}  # a member's name or a blend may stand for any run
+    starts = {part for run in runs for part in Path(str(run.get("weights"))).parts}
+    may_build_on_another = len(teachers) > 1 or not starts.isdisjoint(jobs)
     gpus = visible_gpus()
-    if len(gpus) < 2 or len(starts) > 1 or any((run.get("processes") or 1) > 1 for run in runs):
+    if len(gpus) < 2 or may_build_on_another or any((run.get("processes") or 1) > 1 for run in runs):
         return []
     finished = {run.name for run in runs_in(work_dir) if run.info["state"] == "finished"}
     return gpus if len(gpus) <= len(jobs.keys() - finished) else []

@@ -20,7 +20,7 @@ from kitlib.experiments.identity import data_digest, family_digest
 from kitlib.experiments.inputs import StartingPoint, Teaching, refuse_idle_inputs
 from kitlib.experiments.job import Job, run_job
 from kitlib.experiments.launch import default_processes
-from kitlib.experiments.own_parts import describe_parts
+from kitlib.experiments.own_parts import describe_parts, has_own_network
 from kitlib.files.audio import audio_in
 from kitlib.files.storage import StrPath, as_paths, file_digest, fingerprint, plain_name, refuse_inside
 from kitlib.inference.blend import Blend
@@ -112,7 +112,7 @@ def train(
     competition = with_extras(competition, extra_dirs) if extra_dirs else competition
     competition = with_corrections(competition, corrections) if corrections else competition
     teaching = Teaching.gather(competition, recipe, fold, teacher, pseudo_labels, work, resume_from)
-    if weights and own_parts.keys() & {"model", "predictor"} and teaching.is_a_kit_network(weights):
+    if weights and has_own_network(own_parts) and teaching.is_a_kit_network(weights):
         # A round offers its teacher's weights without knowing what the project's notebook trains.
         print(f"Your own network starts afresh: its teacher {weights} is one of the kit's.")
         weights = None

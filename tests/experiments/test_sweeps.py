@@ -90,10 +90,12 @@ def test_a_sweep_trains_a_fold_on_each_gpu_at_once(project, demo, tmp_path, monk
     [
         ({"a": {}, "b": {}, "c": {}}, True),
         ({"a": {"teacher": "first"}, "b": {"teacher": "first"}}, True),
+        ({"a": {"weights": "work/runs/fold0"}, "b": {"weights": "work/runs/fold1"}}, True),  # a noisy student's round
         ({"a": {}}, False),
         ({"a": {}, "first": {}}, False),  # which is finished
         ({"a": {}, "b": {"teacher": "a"}}, False),
         ({"a": {}, "b": {"weights": "work/runs/a"}}, False),
+        ({"a": {}, "b": {"weights": "work/runs/a/model.safetensors"}}, False),
         ({"a": {}, "b": {"processes": 2}}, False),
     ],
 )
