@@ -1,18 +1,23 @@
-"""What a distinct excerpt costs against a plain DataLoader's, and the `cpu` recipe's step against a plain loop."""
+"""A distinct excerpt's cost and `cpu`'s step, each against a plain loop's, and what a second core adds."""
 
 import contextlib
+import functools
 import itertools
+import os
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 import torch
+from joblib.externals.loky import ProcessPoolExecutor
 from timing import RandomCrops, from_disk, medians
 from torch.utils.data import DataLoader
 
 import kitlib
+from kitlib.experiments.check import pace
 from kitlib.experiments.examples import build_dataset
+from kitlib.experiments.launch import run_distributed
 from kitlib.training.clips import ClipReader
 from kitlib.training.loader import Loader
 from kitlib.training.loop import Trainer
@@ -20,6 +25,7 @@ from kitlib.training.losses import softmax
 from kitlib.training.world import World
 
 STEPS = 8
+SECONDS = 8
 
 
 def cpu_seconds():
@@ -87,7 +93,44 @@ def step(scratch, demo):
     print(f"Step: {times}, ratio {seconds['plain'] / seconds['kit']:.2f} (target 1.3)")
 
 
+def steps_a_second(dataset, recipe, checkpoint, world, callback):
+    """The whole loop with its reader, once the audio is in memory and the salience and backgrounds are known."""
+    loader = Loader(dataset, recipe, 0, ClipReader(clip.path for clip in dataset.training_clips))
+    for number in range(40):
+        loader.batch(number)
+    trainer = Trainer(kitlib.build_model(recipe, len(dataset.classes)), loader, softmax, None, checkpoint, world)
+    with contextlib.closing(trainer.batches()) as batches:
+        return pace(trainer, batches, SECONDS)[0] / recipe.batch_size
+
+
+def on_cores(cores, processes, work):
+    os.sched_setaffinity(0, cores)
+    return run_distributed(work, processes)
+
+
+def second_core(scratch, demo):
+    """Wall time, each in a new process. Two runs that share nothing show the most that two cores can give."""
+    recipe = kitlib.get_recipe("cpu", pretrained=False, backgrounds=16, steps=10**6, validate_every=10**6)
+    work = functools.partial(steps_a_second, build_dataset(demo, recipe, 0), recipe, scratch / "none")
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    contestants = {
+        "One core": [([first], 1)],
+        "Two cores, as threads (the default)": [([first, second], 1)],
+        "Two cores, a process each": [([first, second], 2)],
+        "Two separate runs, a core each": [([first], 1), ([second], 1)],
+    }
+    rates = {}
+    for name, runs in contestants.items():
+        environment = {"OMP_NUM_THREADS": str(len(runs[0][0])), "CUDA_VISIBLE_DEVICES": ""}
+        with ProcessPoolExecutor(len(runs), env=environment) as pool:
+            futures = [pool.submit(on_cores, *run, work) for run in runs]
+            rates[name] = sum(future.result() for future in futures)
+        print(f"{name}: {rates[name]:.2f} steps a second, ratio {rates[name] / rates['One core']:.2f} (target 1.8)")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         feeding(Path(folder))
-        step(Path(folder), kitlib.read_competition(Path(folder, "demo")))
+        demo = kitlib.read_competition(Path(folder, "demo"))
+        step(Path(folder), demo)
+        second_core(Path(folder), demo)
