@@ -109,9 +109,11 @@ class Teaching:
         teachers = for_fold(by_fold, fold) if by_fold else None
         pseudo = None
         if teachers and recipe.predictor != "probe" and not competition.soundscapes["labelled"].all():
-            share = recipe.pseudo_share or min(_DISTILLED_SHARE, 1 - recipe.soundscape_share)
-            recipe = recipe.replace(pseudo_share=share)
-            pseudo = label_soundscapes(competition, {"all": teachers}, work, power=1)
+            if not recipe.pseudo_share and (share := min(_DISTILLED_SHARE, 1 - recipe.soundscape_share)):
+                recipe = recipe.replace(pseudo_share=share, pseudo_balance=1)
+            # BirdNET's probabilities are so low that, unless they are lifted, a student learns little but "no call".
+            power = None if teachers.has_outside_model else 1
+            pseudo = label_soundscapes(competition, {"all": teachers}, work, power)
         elif recipe.pseudo_share:
             raise KitError(
                 "The recipe has a pseudo_share, but no pseudo-labels were given. Make them with 04_pseudo_label."

@@ -184,7 +184,7 @@ def pseudo_label(
             f"{title} is labelled by {', '.join(run.name for run in group.runs)}. "
             f"Labelled {group_by or 'site'}s that can still judge a student: {groups}"
         )
-    if power is None and cap is None and not any(run.spec.is_outside for run in by_fold["all"].runs):
+    if power is None and cap is None and not by_fold["all"].has_outside_model:
         power = _NETWORKS_POWER if len(competition.windows) else 1  # their `caution` has then done as much
     return label_soundscapes(competition, by_fold, work_dir, power, cap, most_files)
 

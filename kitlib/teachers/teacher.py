@@ -38,6 +38,10 @@ class Teachers(NamedTuple):
         return [run for member in self.members for run in member]
 
     @property
+    def has_outside_model(self) -> bool:
+        return any(run.spec.is_outside for run in self.runs)
+
+    @property
     def seen(self) -> frozenset[str]:
         return frozenset().union(*(run.seen for run in self.runs))
 

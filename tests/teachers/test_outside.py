@@ -375,7 +375,16 @@ def test_four_species_at_once_are_not_taught_as_no_call(chorus):
 def test_a_distilled_student_gets_the_whole_label_of_each_of_four_species(chorus):
     competition, run = chorus
     teaching = Teaching.gather(competition, kitlib.get_recipe("demo"), 0, run.folder, None, None, [])
-    np.testing.assert_allclose(teaching.pseudo.targets[0, :5], [0.88] * 4 + [0], atol=0.01)
+    np.testing.assert_allclose(teaching.pseudo.targets[0, :5], [0.9] * 4 + [0], atol=0.01)  # 0.88, lifted a little
+
+
+def test_a_distilled_student_gets_a_timid_teachers_labels_lifted_and_balanced(demo, tmp_path):
+    run = kitlib.import_onnx(
+        **tiny_model(tmp_path, lambda waves: 0 * peak(waves)), competition=demo, folder=tmp_path / "run"
+    )
+    teaching = Teaching.gather(demo, kitlib.get_recipe("demo"), 0, run.folder, None, None, [])
+    np.testing.assert_allclose(teaching.pseudo.targets[:, demo.classes.index("lowowl")], 0.0474**0.6, atol=0.002)
+    assert (teaching.recipe.pseudo_share, teaching.recipe.pseudo_balance) == (0.3, 1)
 
 
 def test_a_teachers_labels_do_not_outweigh_a_recordings_own():
