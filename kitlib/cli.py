@@ -4,7 +4,6 @@ import argparse
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import kitlib
 from kitlib.base.errors import KitError
 from kitlib.field.detections import DEFAULT_THRESHOLD
 from kitlib.field.survey import survey
-from kitlib.files.notebooks import note_project, read_notebook
+from kitlib.files.notebooks import execute, note_project, read_notebook
 from kitlib.workspace import templates
 
 _TEMPLATES = ("notebooks/*.ipynb", "datasets/*/dataset-metadata.json", "submission/*.ipynb", "submission/*.json")
@@ -40,22 +39,10 @@ def init(folder: Path) -> None:
 
 def demo(work: Path, data: str, noise: str, minutes: float | None) -> None:
     """Run the quickstart notebook, and keep the executed copy in `work`."""
-    import papermill  # which the other commands need not wait for
-    from traitlets.config import Config
-
     work.mkdir(parents=True, exist_ok=True)
     executed = work.absolute() / "00_quickstart.ipynb"
-    # papermill's own command can reach a kernel only over unencrypted TCP, and ipykernel warns of that.
-    with tempfile.TemporaryDirectory() as sockets:
-        papermill.execute_notebook(
-            templates() / "notebooks" / executed.name,
-            executed,
-            {"data_dir": data, "noise_dir": noise, "work_dir": str(work), "max_minutes": minutes},
-            progress_bar=False,
-            stdout_file=sys.stdout,
-            stderr_file=sys.stderr,
-            config=Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {}),
-        )
+    parameters = {"data_dir": data, "noise_dir": noise, "work_dir": str(work), "max_minutes": minutes}
+    execute(templates() / "notebooks" / executed.name, executed, parameters, shows_output=True)
     print(f"Executed notebook: {executed}")
 
 

@@ -15,7 +15,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 from kitlib.base.errors import KitError, check_choice
 from kitlib.base.parallel import usable_cores
 from kitlib.files import mounts
-from kitlib.files.notebooks import defaults, read_notebook
+from kitlib.files.notebooks import defaults, execute, read_notebook
 from kitlib.files.parameters import convert
 from kitlib.files.storage import StrPath, plain_name
 from kitlib.inference.run import Run, runs_in
@@ -58,7 +58,7 @@ def _train_run(notebook: StrPath, work_dir: Path, name: str, parameters: dict[st
     """The run's row of the table."""
     parameters = parameters | {"name": name, "work_dir": str(work_dir)}
     try:
-        papermill.execute_notebook(notebook, work_dir / "sweep" / f"{name}.ipynb", parameters, progress_bar=False)
+        execute(notebook, work_dir / "sweep" / f"{name}.ipynb", parameters)
         return Run.open(work_dir / "runs" / name).info
     except (papermill.PapermillExecutionError, RuntimeError) as error:  # the latter if the kernel died
         return {"state": "failed", "error": str(getattr(error, "evalue", error))}

@@ -1,14 +1,19 @@
-"""Reading a notebook and its parameters, without running it."""
+"""Reading a notebook and its parameters, and running it."""
 
 import json
+import os
+import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
+from traitlets.config import Config
 
 from kitlib.base.errors import KitError
 from kitlib.files.parameters import assignments
+from kitlib.files.storage import StrPath
 
 
 def read_notebook(path: Path) -> NotebookNode:
@@ -45,3 +50,14 @@ def defaults(notebook: NotebookNode) -> dict[str, Any]:
         return assignments("\n".join(cell.source for cell in parameter_cells(notebook)))
     except SyntaxError as error:
         raise KitError(f"The notebook's parameters cell is not plain Python: {error}") from error
+
+
+def execute(notebook: StrPath, executed: Path, parameters: dict[str, Any], shows_output: bool = False) -> None:
+    """Run a notebook through papermill, and keep the `executed` copy."""
+    import papermill  # which most commands need not wait for
+
+    streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr} if shows_output else {}
+    # By default the kernel is reached over unencrypted TCP, and ipykernel warns of that.
+    with tempfile.TemporaryDirectory() as sockets:
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {})
+        papermill.execute_notebook(notebook, executed, parameters, progress_bar=False, config=config, **streams)
