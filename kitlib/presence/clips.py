@@ -1,5 +1,6 @@
 """From files to a table of clips and their features: cutting, noisy copies, threads and the cache."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -20,6 +21,7 @@ from kitlib.presence.features import ClipFeatures
 Features = ClipFeatures | EmbeddingFeatures
 CLIP_S = 5
 SHORTEST_TAIL_S = 2
+_CLIPS_AT_ONCE = 12
 _COLUMNS = ["start", "end", "duration", "copy"]
 # Drawing new noise for a copy would take as long as its features. Each takes a stretch of this instead.
 _NOISE = np.random.default_rng(0).standard_normal(1 << 20, np.float32)
@@ -37,12 +39,22 @@ def noisy_copy(clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return clip + noise * np.sqrt(np.mean(clip**2) / np.mean(noise**2)) * 10 ** (-rng.uniform(5, 40) / 20)
 
 
+def _clip_count(seconds: float) -> int:
+    """A last clip must have more than `SHORTEST_TAIL_S`, unless it is the only one."""
+    return max(1, math.ceil((seconds - SHORTEST_TAIL_S) / CLIP_S))
+
+
+def _cut(samples: np.ndarray, rate: int) -> np.ndarray:
+    """(samples,) to (clips, samples of 5 s). The last is padded with silence."""
+    size = CLIP_S * rate
+    return np.pad(samples, (0, size))[: _clip_count(len(samples) / rate) * size].reshape(-1, size)
+
+
 def clip_starts(paths: Collection[str]) -> pd.DataFrame:
     """`path` and `start` of the 5 s clips of these files, from their headers."""
     rows = []
     for path, seconds in for_each_file(audio.duration, paths, "Opening"):
-        count = max(1, math.ceil((seconds - SHORTEST_TAIL_S) / CLIP_S))
-        rows += [(path, CLIP_S * number) for number in range(count)]
+        rows += [(path, CLIP_S * number) for number in range(_clip_count(seconds))]
     return pd.DataFrame(rows, columns=["path", "start"])
 
 
@@ -96,32 +108,40 @@ class Extractor:
 
     def _rows(self, path: str, starts: list[int] | None) -> np.ndarray:
         """Of all of a file's clips, and of the copies of those at `starts`."""
-        duration = audio.duration(path)
-        rows = []
-        for start, clip in self._cut(path):
-            versions = [clip]
-            if self.copies and (starts is None or start in starts):
-                # Seeded by name and time, so that a copy depends on neither its folder nor the other files.
-                rng = np.random.default_rng([self.seed, zlib.crc32(ascii(Path(path).name).encode()), start])
-                versions += [noisy_copy(clip, rng) for _ in range(self.copies)]
-            end = min(start + len(clip) / self.features.rate, duration)
-            features = self.features(np.stack(versions)).tolist()
-            rows += [[start, end, duration, copy, *values] for copy, values in enumerate(features)]
-        return np.array(rows, np.float32)
-
-    def _cut(self, path: str) -> Iterator[tuple[int, np.ndarray]]:
-        """Each clip's start in seconds, and its samples. Only a block of the audio is in memory at a time."""
         rate = self.features.rate
-        size = CLIP_S * rate
+        rows = []
+        for first, samples in self._stretches(path):
+            duration = first + len(samples) / rate
+            is_one_clip = duration <= max(self.whole_s, SHORTEST_TAIL_S)
+            clips = samples[None] if is_one_clip else _cut(samples, rate)
+            for start, clip, original in zip(itertools.count(first, CLIP_S), clips, self.features(clips)):
+                versions = [original]
+                if self.copies and (starts is None or start in starts):
+                    versions.extend(self.features(self._copies(clip, path, start)))
+                end = min(start + len(clip) / rate, duration)
+                rows += [[start, end, 0, copy, *values.tolist()] for copy, values in enumerate(versions)]
+        table = np.array(rows, np.float32)
+        table[:, _COLUMNS.index("duration")] = duration
+        return table
+
+    def _copies(self, clip: np.ndarray, path: str, start: int) -> np.ndarray:
+        """Seeded by name and time, so that a copy depends on neither its folder nor the other files."""
+        rng = np.random.default_rng([self.seed, zlib.crc32(ascii(Path(path).name).encode()), start])
+        return np.stack([noisy_copy(clip, rng) for _ in range(self.copies)])
+
+    def _stretches(self, path: str) -> Iterator[tuple[int, np.ndarray]]:
+        """A file in parts of a minute or more: each one's start in seconds, and its samples.
+
+        Decoding and features evict each other from the CPU's cache, so they should not take turns at every clip.
+        """
+        rate = self.features.rate
+        length_s = CLIP_S * (_CLIPS_AT_ONCE + int(self.whole_s // CLIP_S))  # too long to pass for one clip
         start = 0
-        rest = np.empty(0, np.float32)
+        blocks = []
         for block in audio.stream(path, rate, vorbis_by_ffmpeg=True):
-            rest = np.concatenate([rest, block])
-            while len(rest) >= size and start + len(rest) / rate > self.whole_s:
-                yield start, rest[:size]
-                rest = rest[size:]
-                start += CLIP_S
-        if not start and len(rest) <= max(self.whole_s, SHORTEST_TAIL_S) * rate:  # every file has a clip
-            yield 0, rest
-        elif len(rest) > SHORTEST_TAIL_S * rate:
-            yield start, np.pad(rest, (0, size - len(rest)))
+            blocks.append(block)
+            while sum(map(len, blocks)) > (length_s + CLIP_S) * rate:  # leaves a clip for the last part
+                stretch, *blocks = np.split(np.concatenate(blocks), [length_s * rate])
+                yield start, stretch
+                start += length_s
+        yield start, np.concatenate(blocks)

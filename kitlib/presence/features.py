@@ -41,29 +41,33 @@ class ClipFeatures(Checked):
         ]
 
     def __call__(self, clips: np.ndarray) -> np.ndarray:
-        """Clips at `rate`, (clips, samples), to float32 (clips, 24) in the order of `columns`."""
-        return np.array([self._of_clip(clip) for clip in np.asarray(clips, np.float32)], np.float32)
+        """Clips at `rate`, (clips, samples), to float32 (clips, 24) in the order of `columns`.
 
-    def _of_clip(self, clip: np.ndarray) -> np.ndarray:
-        """A percentile is the frequency in Hz below which that share of the clip's RMS amplitude spectrum lies."""
-        power, mel = _spectra(clip, self.rate)
-        below = np.sqrt(power, dtype=float).cumsum()
-        bins = below.searchsorted(below[-1] * np.array(self.percentiles) / 100)
+        A percentile is the frequency in Hz below which that share of the clip's RMS amplitude spectrum lies.
+        """
+        clips = np.asarray(clips, np.float32)
+        power, mel = _spectra(clips, self.rate)
+        shares = np.array(self.percentiles) / 100
+        bins = np.array([below.searchsorted(below[-1] * shares) for below in np.sqrt(power).cumsum(axis=1)])
         decibels = 10 * np.log10(mel.clip(min=1e-10))
-        decibels = decibels.clip(min=decibels.max() - TOP_DB)
-        mfcc = fft.dct(decibels.mean(axis=1), norm="ortho")[:N_MFCC]  # the DCT is linear, so the mean can go first
-        return np.concatenate([bins * self.rate / N_FFT, mfcc, _crossing_rates(clip, self.rate)])
+        decibels = decibels.clip(min=decibels.max(axis=(1, 2), keepdims=True) - TOP_DB)
+        mfcc = fft.dct(decibels.mean(axis=2), norm="ortho")[:, :N_MFCC]  # the DCT is linear, so the mean can go first
+        return np.hstack([bins * self.rate / N_FFT, mfcc, _crossing_rates(clips, self.rate)], dtype=np.float32)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def _spectra(clip: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
-    """Power summed over centred frames, (bins,), and mel power, (mels, frames)."""
+def _spectra(clips: np.ndarray, rate: int) -> tuple[np.ndarray, np.ndarray]:
+    """Power summed over centred frames, (clips, bins), and mel power, (clips, mels, frames)."""
     framing = Spectrogram(N_FFT, HOP, fmax=rate / 2, rate=rate)
-    powers = [np.square(block, out=block) for block in framing.stft(np.pad(clip, N_FFT // 2), _WINDOW)]
-    total = np.sum([power.sum(axis=1) for power in powers], axis=0)
-    return total, np.hstack([_mel_filters(rate) @ power for power in powers])
+    totals = []
+    mels = []
+    for clip in np.pad(clips, [(0, 0), (N_FFT // 2, N_FFT // 2)]):
+        powers = [np.square(block, out=block) for block in framing.stft(clip, _WINDOW)]
+        totals.append(sum(power.sum(axis=1) for power in powers))
+        mels.append(np.hstack([_mel_filters(rate) @ power for power in powers]))
+    return np.array(totals, float), np.array(mels)
 
 
 @functools.cache
@@ -76,11 +80,13 @@ def _mel_filters(rate: int) -> sparse.csr_array:
     return sparse.csr_array(filters.astype(np.float32))
 
 
-def _crossing_rates(clip: np.ndarray, rate: int) -> list[float]:
-    """Crossings per sample: four statistics over whole seconds, then the whole clip's rate."""
-    negative = clip < -CROSSING_THRESHOLD  # samples within the threshold are zero, and zero counts as positive
-    crossed = negative[1:] != negative[:-1]
-    size = min(rate, len(clip))  # a clip under a second is one segment
-    starts = range(0, len(clip) - size + 1, size)
-    rates = np.array([np.count_nonzero(crossed[start : start + size - 1]) for start in starts]) / size
-    return [rates.mean(), rates.std(), rates.min(), rates.max(), np.count_nonzero(crossed) / len(clip)]
+def _crossing_rates(clips: np.ndarray, rate: int) -> np.ndarray:
+    """Crossings per sample, (clips, 5): four statistics over whole seconds, then the whole clip's rate."""
+    negative = clips < -CROSSING_THRESHOLD  # samples within the threshold are zero, and zero counts as positive
+    crossed = negative[:, 1:] != negative[:, :-1]
+    length = clips.shape[1]
+    size = min(rate, length)  # a clip under a second is one segment
+    starts = range(0, length - size + 1, size)
+    rates = np.array([[np.count_nonzero(row[start : start + size - 1]) for start in starts] for row in crossed]) / size
+    whole = [np.count_nonzero(row) / length for row in crossed]
+    return np.column_stack([rates.mean(axis=1), rates.std(axis=1), rates.min(axis=1), rates.max(axis=1), whole])

@@ -4,6 +4,7 @@ All clips and copies are rows of one table, and a training or test set is a bool
 score reruns the iterates without its test clips, so those clips have no say in the self-made labels either.
 """
 
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -13,6 +14,7 @@ import numpy as np
 import pandas as pd
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
+from xgboost import XGBClassifier
 
 from kitlib.base.errors import KitError, check_choice, listing, listing_causes
 from kitlib.base.parallel import in_threads
@@ -89,6 +91,17 @@ def _share(mask: np.ndarray) -> float:
     return mask.mean() if len(mask) else np.nan
 
 
+def _first_trees(classifier: Any, trees: int) -> Any:
+    """What a fit with fewer trees would have given, since each learner adds one tree after another."""
+    if isinstance(classifier, XGBClassifier):
+        smaller = LEARNERS["xgboost"]()
+        smaller.load_model(classifier.get_booster()[:trees].save_raw())
+    else:
+        smaller = copy.copy(classifier)
+        smaller.estimators_ = classifier.estimators_[:trees]
+    return smaller
+
+
 class Study:
     """Fits and scores on a table from `gather_clips`. `curves` collects ROC curves as scores are made."""
 
@@ -112,15 +125,20 @@ class Study:
     def _has_both_classes(self, rows: np.ndarray) -> bool:
         return 0 < self.y[rows].sum() < rows.sum()
 
-    def _fit(self, rows: np.ndarray, trees: int, depth: int, learner: str = "xgboost") -> Fit:
+    def _train(self, rows: np.ndarray, trees: int, depth: int, learner: str = "xgboost") -> Any:
         if not self._has_both_classes(rows):
             raise KitError("A split left only one class to train on. Each class needs clips in several groups.")
         if self.settings.embeddings:  # on a thousand dimensions, trees are far slower and no better
             classifier = LogisticRegression(max_iter=1000)
         else:
             classifier = LEARNERS[learner](n_estimators=trees, max_depth=depth, random_state=self.settings.seed)
-        classifier.fit(self.x[rows], self.y[rows])
+        return classifier.fit(self.x[rows], self.y[rows])
+
+    def _measured(self, classifier: Any, rows: np.ndarray) -> Fit:
         return Fit(classifier, rows, measure(*self._outcome(classifier, rows)))
+
+    def _fit(self, rows: np.ndarray, stage: int) -> Fit:
+        return self._measured(self._train(rows, self.settings.trees[stage], self.settings.depths[stage]), rows)
 
     def _outcome(self, classifier: Any, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels of some rows, and their probabilities."""
@@ -137,9 +155,9 @@ class Study:
     def iterate(self, held_out: np.ndarray) -> list[Fit]:
         """The three iterates, none of which sees the rows `held_out`."""
         fits: list[Fit] = []
-        for stage, (trees, depth) in enumerate(zip(self.settings.trees, self.settings.depths)):
+        for stage in range(len(ITERATES)):
             rows = (self.given | self.select(fits[-1], stage)) if stage else (self.given & self.original)
-            fits.append(self._fit(rows & ~held_out, trees, depth))
+            fits.append(self._fit(rows & ~held_out, stage))
         return fits
 
     def _quarter(self, names: pd.Series, repeat: int) -> list[str]:
@@ -220,19 +238,30 @@ class Study:
             raise KitError("The grid compares trees on the 24 features. A model of embeddings has none.")
         stage = ITERATES.index(iterate)
         settings = self.settings
-        splits = self._by_group[: settings.repeats[stage]]
+        splits = [(fits[stage], held & self.original) for held, fits in self._by_group[: settings.repeats[stage]]]
+        learners = (settings.first_learners, settings.second_learners)[stage]
+        most_trees = max(settings.grid_trees)
+
+        def train(job: tuple[str, int, int]) -> Any:
+            learner, depth, repeat = job
+            fit, _ = splits[repeat]
+            if (learner, most_trees, depth) == ("xgboost", settings.trees[stage], settings.depths[stage]):
+                return fit.classifier
+            return self._train(fit.rows, most_trees, depth, learner)
+
+        jobs = list(itertools.product(learners, settings.grid_depths, range(len(splits))))
+        largest = dict(zip(jobs, in_threads(train, jobs, "Fitting the grid")))
 
         def score(point: tuple[str, int, int]) -> dict[str, Any]:
             learner, trees, depth = point
             trials = [
-                (self._fit(fits[stage].rows, trees, depth, learner), held & self.original) for held, fits in splits
+                (self._measured(_first_trees(largest[learner, depth, repeat], trees), fit.rows), test)
+                for repeat, (fit, test) in enumerate(splits)
             ]
             return {"learner": learner, "trees": trees, "depth": depth, **self._score(trials)}
 
-        learners = (settings.first_learners, settings.second_learners)[stage]
         points = list(itertools.product(learners, settings.grid_trees, settings.grid_depths))
-        largest_first = list(in_threads(score, points[::-1], "Fitting the grid"))  # or one core ends alone
-        return pd.DataFrame(largest_first[::-1])
+        return pd.DataFrame(in_threads(score, points, "Scoring the grid"))
 
     def scores(self, iterate: str) -> pd.DataFrame:
         """One iterate under each protocol. The first row is the headline."""
@@ -243,7 +272,7 @@ class Study:
 
         def at_random(repeat: int) -> tuple[Fit, np.ndarray]:
             test = np.random.default_rng([settings.seed, repeat]).random(len(self.y)) < TEST_SHARE
-            return self._fit(everything & ~test, settings.trees[stage], settings.depths[stage]), everything & test
+            return self._fit(everything & ~test, stage), everything & test
 
         name = "random rows, with copies and self-made labels" if stage else "random clips"
         by_protocol = {

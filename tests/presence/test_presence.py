@@ -139,6 +139,15 @@ def test_the_cards_protocol_flatters_random_labels_and_the_headline_does_not():
     assert (grid["test_auroc"], grid["test_clips"]) == (auroc[HEADLINE], 100)  # the grid has the headline's splits
 
 
+def test_a_grids_smaller_sizes_score_as_if_they_were_fitted_alone():
+    labels = np.arange(100) % 2
+    clips = made_up(np.random.default_rng(0), "a", labels, labels)
+    settings = Settings(repeats=[2, 1, 1], trees=[6, 1, 1], depths=[3, 1, 1], grid_depths=[3])
+    small, both = (Study(clips, settings.replace(grid_trees=trees)).grid("first") for trees in ([2], [2, 6]))
+    pd.testing.assert_frame_equal(both[both["trees"] == 2].reset_index(drop=True), small)
+    assert (both.groupby("learner")["train_auroc"].nunique() == 2).all()
+
+
 def test_scores_count_only_given_labels_and_no_copies(study):
     scores = study.scores("third").set_index(["protocol", "tested_on"])
     assert scores.loc[(HEADLINE, "all sets"), "test_clips"] == 48

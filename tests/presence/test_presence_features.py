@@ -68,7 +68,14 @@ def test_odd_audio_gives_finite_features(tmp_path, samples, rate):
 
 @pytest.mark.parametrize(
     ("seconds", "whole_s", "ends"),
-    [(12, 0, [5, 10]), (12.5, 0, [5, 10, 12.5]), (1.5, 0, [1.5]), (12, 15, [12]), (16, 15, [5, 10, 15])],
+    [
+        (12, 0, [5, 10]),
+        (12.5, 0, [5, 10, 12.5]),
+        (1.5, 0, [1.5]),
+        (12, 15, [12]),
+        (16, 15, [5, 10, 15]),
+        (70, 80, [70]),
+    ],
 )
 def test_cutting(tmp_path, seconds, whole_s, ends):
     table = Extractor(whole_s=whole_s)([write(tmp_path / "a.wav", noise(seconds))])
@@ -83,11 +90,15 @@ def test_the_header_tells_where_the_clips_start(tmp_path, seconds):
     assert list(clip_starts(paths)["start"]) == list(Extractor()(paths)["start"])
 
 
-def test_clips_are_cut_across_decoded_blocks_and_the_last_is_padded(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("seconds", "clips"), [(18, 4), (61, 12), (66, 13), (128, 26)])
+def test_clips_are_cut_across_decoded_blocks_and_the_last_is_padded(tmp_path, monkeypatch, seconds, clips):
     monkeypatch.setattr(audio, "_BLOCK_SAMPLES", 70_001)
-    samples = noise(18) * np.linspace(0, 2, 18 * RATE, dtype=np.float32)
-    expected = ClipFeatures()(np.pad(samples, (0, 2 * RATE)).reshape(4, -1))
-    np.testing.assert_allclose(Extractor()([write(tmp_path / "a.wav", samples)])[NAMES], expected, atol=1e-4)
+    samples = noise(seconds) * np.linspace(0, 2, seconds * RATE, dtype=np.float32)
+    expected = ClipFeatures()(np.pad(samples, (0, 2 * RATE))[: clips * 5 * RATE].reshape(clips, -1))
+    table = Extractor()([write(tmp_path / "a.wav", samples)])
+    np.testing.assert_allclose(table[NAMES], expected, atol=1e-4)
+    assert list(table["start"]) == list(range(0, 5 * clips, 5))
+    assert set(table["duration"]) == {seconds}
 
 
 def test_noise_has_the_cards_levels_and_colours():
