@@ -22,7 +22,7 @@ from kitlib.competition.reader import Competition
 from kitlib.files.storage import StrPath
 from kitlib.presence.clips import Extractor, clip_starts
 from kitlib.presence.model import Classifier, PresenceModel
-from kitlib.presence.settings import LEARNERS, Settings
+from kitlib.presence.settings import LEARNERS, Learner, Settings
 from kitlib.presence.sources import weak_labels
 
 ITERATES = ("first", "second", "third")
@@ -242,7 +242,7 @@ class Study:
         learners = (settings.first_learners, settings.second_learners)[stage]
         most_trees = max(settings.grid_trees)
 
-        def train(job: tuple[str, int, int]) -> Any:
+        def train(job: tuple[Learner, int, int]) -> Any:
             learner, depth, repeat = job
             fit, _ = splits[repeat]
             if (learner, most_trees, depth) == ("xgboost", settings.trees[stage], settings.depths[stage]):
@@ -252,7 +252,7 @@ class Study:
         jobs = list(itertools.product(learners, settings.grid_depths, range(len(splits))))
         largest = dict(zip(jobs, in_threads(train, jobs, "Fitting the grid")))
 
-        def score(point: tuple[str, int, int]) -> dict[str, Any]:
+        def score(point: tuple[Learner, int, int]) -> dict[str, Any]:
             learner, trees, depth = point
             trials = [
                 (self._measured(_first_trees(largest[learner, depth, repeat], trees), fit.rows), test)
