@@ -7,9 +7,13 @@ from pathlib import Path
 from kitlib import KitError
 from kitlib.inference.bundle import Scorer
 
+PATIENCE_S = 120  # what never happens must fail its test, and not hang it
+
 
 def wait_until(happened):
+    deadline = time.monotonic() + PATIENCE_S
     while not happened():
+        assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.05)
 
 

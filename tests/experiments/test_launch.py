@@ -12,7 +12,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from faults import wait_until
+from faults import PATIENCE_S, wait_until
 
 import kitlib
 from kitlib import KitError
@@ -45,7 +45,9 @@ def test_an_error_in_one_process_ends_the_run_with_its_cause_and_checkpoint(demo
                     time.sleep(0.1)
                 raise torch.OutOfMemoryError("CUDA out of memory")
             (tmp_path / f"{os.getpid()}.pid").touch()
-            time.sleep(300)
+            time.sleep(PATIENCE_S)
+            (tmp_path / "outlived").touch()
+            raise TimeoutError
         return bce(logits, targets)
 
     def augmentation(waves, targets):
@@ -57,6 +59,7 @@ def test_an_error_in_one_process_ends_the_run_with_its_cause_and_checkpoint(demo
         kitlib.train(demo, BRIEF, tmp_path / "run", processes=2, loss=loss, augmentation=augmentation)
     (sleeper,) = tmp_path.glob("*.pid")
     assert is_gone(int(sleeper.stem))
+    assert not (tmp_path / "outlived").exists()
     assert checkpoint_step(checkpoint) == 2
     assert f"from step 2, in {checkpoint}" in capsys.readouterr().err
 
