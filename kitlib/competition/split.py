@@ -40,12 +40,10 @@ def with_folds(
         return _assign(grouped(competition, group_by), n_folds, pd.Series())
     with lock(path):
         table = _read(path)
-        rows = _parse(table, competition, group_by)
+        rows, is_told = _parse(table, competition, group_by)
         began_by = _first(rows["group_by"], "")
         competition = grouped(competition, group_by or began_by)
-        # Only the caller knows how a team's table was split, so the table must say it from now on.
-        is_told = began_by != _first(_parse(table, competition)["group_by"], "")
-        if is_told:
+        if is_told:  # only the caller knows how a team's table was split, so the table must say it from now on
             table = table.assign(group_by=rows["group_by"])
         is_teams = len(table) and "n_folds" not in table  # it holds for every recipe
         n_folds = _count_folds(rows, competition, path) if is_teams else n_folds or int(_first(rows["n_folds"], 0))
@@ -82,7 +80,8 @@ def grouped(competition: Competition, group_by: str = "") -> Competition:
 
 def stored_grouping(competition: Competition, path: Path) -> str:
     """The grouping that the table at `path` began with, or else the default."""
-    return _first(_parse(_read(path), competition)["group_by"], default_grouping(competition.soundscapes))
+    rows, _ = _parse(_read(path), competition)
+    return _first(rows["group_by"], default_grouping(competition.soundscapes))
 
 
 def stored_counts(path: Path) -> set[float]:
@@ -100,9 +99,10 @@ def _read(path: Path) -> pd.DataFrame:
     return pd.DataFrame(columns=["filename", "fold"], dtype=object)
 
 
-def _parse(table: pd.DataFrame, competition: Competition, asked: str = "") -> pd.DataFrame:
-    """Each row's `id`, `fold`, `n_folds` and `group_by`. The last two are 0 and "" where the row holds for any.
+def _parse(table: pd.DataFrame, competition: Competition, asked: str = "") -> tuple[pd.DataFrame, bool]:
+    """Each row's `id`, `fold`, `n_folds` and `group_by`, and whether only the `asked` grouping explains some rows.
 
+    `n_folds` and `group_by` are 0 and "" where the row holds for any.
     A file is known by its id, so that it keeps its fold when it moves to another species' folder.
     """
     soundscapes = competition.soundscapes
@@ -118,15 +118,19 @@ def _parse(table: pd.DataFrame, competition: Competition, asked: str = "") -> pd
     refuse_cells(table, "group_by", ~rows["group_by"].isin(["", *GROUPINGS]), "is not site, day or file")
     rows.loc[rows["id"].isin(competition.recordings["id"]), "group_by"] = ""  # a recording's fold holds for all
     unsaid = rows["id"].isin(soundscapes["id"]) & (rows["group_by"] == "")
+    used_asked = False
     if len(competition.windows):
-        rows.loc[unsaid, "group_by"] = _implied_grouping(rows[unsaid], soundscapes, asked)
+        rows.loc[unsaid, "group_by"], used_asked = _implied_grouping(rows[unsaid], soundscapes, asked)
     first_fold = rows.groupby(["id", "n_folds", "group_by"])["fold"].transform("first")
     refuse_cells(table, "filename", rows["fold"] != first_fold, "stands in two folds")
-    return rows.astype({"fold": int})
+    return rows.astype({"fold": int}), used_asked
 
 
-def _implied_grouping(rows: pd.DataFrame, soundscapes: pd.DataFrame, asked: str) -> str:
-    """Of rows that name none: the default. If they divide its groups, the kit began by day, or a team as `asked`."""
+def _implied_grouping(rows: pd.DataFrame, soundscapes: pd.DataFrame, asked: str) -> tuple[str, bool]:
+    """Of rows that name none: the default. If they divide its groups, the kit began by day, or a team as `asked`.
+
+    Only in that last case is the second result true.
+    """
     files = soundscapes.merge(rows[["id", "fold", "n_folds"]], on="id")
 
     def divides(group_by: str) -> bool:
@@ -134,8 +138,9 @@ def _implied_grouping(rows: pd.DataFrame, soundscapes: pd.DataFrame, asked: str)
         return any(divided_groups(part) for _, part in by_count)
 
     usual = default_grouping(soundscapes)
-    candidates = [usual, "day" if rows["n_folds"].any() else "", asked]
-    return next((name for name in candidates if name in GROUPINGS and not divides(name)), usual)
+    evident = [usual, "day"] if rows["n_folds"].any() else [usual]
+    found = next((name for name in [*evident, asked] if name in GROUPINGS and not divides(name)), usual)
+    return found, found not in evident
 
 
 def divided_groups(soundscapes: pd.DataFrame) -> list[str]:
