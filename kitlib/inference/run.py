@@ -1,5 +1,7 @@
 """A run as the rest of the kit sees it: a folder with an exported network, and how it was trained."""
 
+import atexit
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,6 +65,7 @@ class Run:
             from kitlib.files.onnx_graphs import expose_embedding  # nothing else here needs the onnx package
 
             folder = Path(tempfile.mkdtemp(self.name))
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)  # no sooner: its networks may outlive the run
             expose_embedding(self.onnx_path, folder / "model.onnx", EMBEDDING)
             spec = replace(spec, sha256=file_digest(folder / "model.onnx"))
         return Run(folder, self.info | {"network": spec.to_json()})

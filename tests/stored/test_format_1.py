@@ -1,6 +1,9 @@
 """What the first release stored opens, predicts what it did, resumes and blends. All of it is synthetic."""
 
 import json
+import os
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -68,6 +71,16 @@ def test_the_pseudo_labels_are_whole(stored):
     np.testing.assert_array_equal(labels.targets, expected["pseudo_labels"])
     assert labels.teachers == ["finished"] and labels.seen == Run.open(work / "runs/finished").seen
     assert list(labels.windows["end"]) == [5, 10, 15] * 2
+
+
+def test_the_copy_that_gives_an_old_run_embeddings_is_gone_when_python_ends(stored, tmp_path):
+    _, work, _ = stored
+    code = "import sys; from kitlib.inference.run import Run; print(Run.open(sys.argv[1]).embedder.network().path)"
+    command = [sys.executable, "-c", code, work / "runs/finished"]
+    printed = subprocess.check_output(command, env=os.environ | {"TMPDIR": str(tmp_path)}, text=True)
+    folder = Path(printed.strip()).parent
+    assert folder.parent == tmp_path
+    assert not folder.exists()
 
 
 def test_the_presence_model_predicts_what_it_did(stored):
