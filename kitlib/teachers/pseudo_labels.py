@@ -23,7 +23,8 @@ from kitlib.inference.run import Run
 from kitlib.inference.timeline import window_places
 from kitlib.teachers.teacher import OTHER_FOLDS, Teachers, for_fold, teachers_by_fold, teaching_timelines
 
-_POWERS = (0.6, 1.5)  # what `power` may come to by default
+_LOWEST_POWER = 0.6  # that `power` may come to by default
+_HIGHEST_POWER = 1.5
 _NETWORKS_POWER = 1.5  # a student that is taught its teacher's doubts only copies them
 _ROUNDING = 0.01  # by which the same targets may differ between machines
 
@@ -152,10 +153,14 @@ def stored_rounds(first: Path) -> dict[int, Path]:
 def sharpen(probabilities: np.ndarray, power: float | None, cap: float) -> np.ndarray:
     """Raise to `power`, then scale down the windows whose labels sum to over `cap`.
 
-    By default it is the power that takes the median window's top class to 0.5: a timid teacher is lifted.
+    By default it is the power that takes the median window's top class to 0.5. So a timid teacher is lifted, but
+    not one whose windows already hold a whole label each: that would mostly lift the many absent classes.
     """
-    typical = float(np.clip(np.median(probabilities.max(axis=1)), 1e-6, 0.99))
-    targets = probabilities.astype(np.float32) ** np.float32(power or np.clip(np.log(0.5) / np.log(typical), *_POWERS))
+    if not power:
+        typical = float(np.clip(np.median(probabilities.max(axis=1)), 1e-6, 0.99))
+        may_lift = min(cap, probabilities.sum(axis=1).mean()) <= 1
+        power = np.clip(np.log(0.5) / np.log(typical), _LOWEST_POWER if may_lift else 1, _HIGHEST_POWER)
+    targets = probabilities.astype(np.float32) ** np.float32(power)
     return targets / np.maximum(1, targets.sum(axis=1, keepdims=True) / cap)
 
 

@@ -375,7 +375,7 @@ def test_four_species_at_once_are_not_taught_as_no_call(chorus):
 def test_a_distilled_student_gets_the_whole_label_of_each_of_four_species(chorus):
     competition, run = chorus
     teaching = Teaching.gather(competition, kitlib.get_recipe("demo"), 0, run.folder, None, None, [])
-    np.testing.assert_allclose(teaching.pseudo.targets[0, :5], [0.9] * 4 + [0], atol=0.01)  # 0.88, lifted a little
+    np.testing.assert_allclose(teaching.pseudo.targets[0, :5], [0.88] * 4 + [0], atol=0.01)
 
 
 def test_a_distilled_student_gets_a_timid_teachers_labels_lifted_and_balanced(demo, tmp_path):

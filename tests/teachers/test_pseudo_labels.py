@@ -9,7 +9,7 @@ import pytest
 import kitlib
 from kitlib.ensemble.members import join_folds
 from kitlib.experiments.examples import build_dataset
-from kitlib.teachers.pseudo_labels import PseudoLabels
+from kitlib.teachers.pseudo_labels import PseudoLabels, sharpen
 from kitlib.workspace import pseudo_labels_for
 
 
@@ -97,3 +97,9 @@ def test_a_student_takes_the_newest_round_after_one_was_deleted_or_is_attached(l
     work.mkdir()
     monkeypatch.setenv("KITLIB_KAGGLE_ROOT", str(tmp_path))
     assert save(4, work) == pseudo_labels_for(work / "runs/new", work) == work / "pseudo_labels-4"
+
+
+@pytest.mark.parametrize(("absent", "power"), [(0.001, 0.6), (0.01, 1)])
+def test_a_timid_teacher_is_lifted_unless_its_absent_classes_add_up(absent, power):
+    probabilities = np.array([[0.2] * 2 + [absent] * 200])
+    np.testing.assert_allclose(sharpen(probabilities, None, np.inf), probabilities**power, rtol=1e-5)
