@@ -63,9 +63,13 @@ def set_up(here: Path) -> None:
     present = {name for name in needed if any(importlib.metadata.distributions(name=name))} - ALWAYS_OURS
     wheels = next(iter(attached("kitlib-wheels")), None)
     gpu_wheels = next(iter(attached("kitlib-gpu-wheels-*")), None)
-    if shutil.which("nvidia-smi") and (gpu_wheels or not wheels):
-        install([GPU_RUNTIME], scratch, gpu_wheels)
-        present.add("onnxruntime")
+    if shutil.which("nvidia-smi"):
+        try:
+            install([GPU_RUNTIME], scratch, gpu_wheels)
+            present.add("onnxruntime")
+        except RuntimeError:  # without the internet, the attached wheels have the CPU's build
+            if gpu_wheels or not wheels:
+                raise
     install([name for name in needed if name not in present], scratch, wheels)
     sys.path.insert(0, scratch)
     # Through the environment, child kernels and worker processes get the same.

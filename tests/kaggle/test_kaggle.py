@@ -349,11 +349,17 @@ def test_a_notebook_with_a_gpu_gets_the_runtime_for_outside_models(project, moun
         kernel = stage(TRAIN, {"recipe": "probe", "teacher": "perch"}, USER, after=["me/imported"], **options)
         return [name for name in staged(kernel)[0]["dataset_sources"] if "gpu-wheels" in name]
 
-    def installed(has_gpu):
+    def installed(has_gpu, is_online=False):
         names = []
+
+        def install(given, target, wheels):
+            if not wheels and not is_online:
+                raise RuntimeError("Turn the internet on")
+            names.extend(given)
+
         with monkeypatch.context() as patch:
             patch.setattr(shutil, "which", lambda _: has_gpu)
-            patch.setattr(kitlib_setup, "install", lambda given, *_: names.extend(given))
+            patch.setattr(kitlib_setup, "install", install)
             patch.setattr(sys, "path", sys.path[:])
             patch.setattr(os, "environ", dict(os.environ))
             patch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -365,6 +371,7 @@ def test_a_notebook_with_a_gpu_gets_the_runtime_for_outside_models(project, moun
     assert len(list(project.glob(f"datasets/{Path(dataset).name}/onnxruntime_gpu-*manylinux*.whl"))) == 2
     mount("datasets", f"{USER}/kitlib-wheels", "kitlib.json")
     assert installed(has_gpu=True) == ["onnxruntime"]
+    assert installed(has_gpu=True, is_online=True) == [kitlib_setup.GPU_RUNTIME]  # beside the quickstart's output
     mount("datasets", dataset, "kitlib.json")
     assert installed(has_gpu=True) == [kitlib_setup.GPU_RUNTIME]
     assert installed(has_gpu=False) == ["onnxruntime"]
