@@ -69,7 +69,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace earlier tables, and any edits to them")
     add = commands.add_parser("stage", help="make a folder for `kaggle kernels push`").add_argument
     add("notebook", type=Path)
-    add("-p", dest="parameters", nargs=2, metavar=("NAME", "VALUE"), action="append", default=[], help="a parameter")
+    add(
+        "-p",
+        dest="parameters",
+        nargs=2,
+        metavar=("NAME", "VALUE"),
+        action="append",
+        default=[],
+        help="a parameter, written as in Python, JSON or YAML",
+    )
     add("--user", default=os.environ.get("KAGGLE_USERNAME"), help="your Kaggle name (default: $KAGGLE_USERNAME)")
     add("--slug", default="", help="the kernel's name (default: made from the parameters)")
     add("--after", metavar="OWNER/SLUG", action="append", default=[], help="attach a notebook's output")
