@@ -6,9 +6,8 @@ export PATH := $(BIN):$(PATH)
 DATA ?=
 NOISE ?=
 MINUTES ?=
-WORK ?= work/$(if $(DATA),$(shell basename "$(DATA)"),demo)
-export WORK
-export DATA NOISE
+WORK ?=
+export DATA NOISE WORK
 
 .PHONY: install demo quick test bench kaggle-check
 

@@ -37,8 +37,10 @@ def init(folder: Path) -> None:
         print(f"wrote {target}")
 
 
-def demo(work: Path, data: str, noise: str, minutes: float | None) -> None:
-    """Run the quickstart notebook, and keep the executed copy in `work`."""
+def demo(work_dir: str, data: str, noise: str, minutes: float | None) -> None:
+    """Run the quickstart notebook, and keep the executed copy in `work_dir`. Each competition has one of its own."""
+    name = Path(data).expanduser().absolute().name if data else "demo"
+    work = Path(work_dir or f"work/{name}").expanduser()
     work.mkdir(parents=True, exist_ok=True)
     executed = work.absolute() / "00_quickstart.ipynb"
     parameters = {"data_dir": data, "noise_dir": noise, "work_dir": str(work), "max_minutes": minutes}
@@ -52,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add = commands.add_parser("init", help="lay out notebooks/, datasets/ and submission/").add_argument
     add("folder", type=Path)
     add = commands.add_parser("demo", help="run the quickstart notebook, as `make demo` does").add_argument
-    add("--work", metavar="FOLDER", type=Path, default="work/demo", help="for the results (default: %(default)s)")
+    add("--work", metavar="FOLDER", default="", help="for the results (default: work/NAME_OF_DATA, or work/demo)")
     add("--data", metavar="FOLDER", default="", help="a competition (default: a synthetic one)")
     add("--noise", metavar="FOLDER", default="", help="more background noise")
     add("--minutes", type=float, help="(default: 3 for synthetic data, else 10, or 60 with a GPU)")
@@ -106,7 +108,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if given.command == "init":
             init(given.folder)
         elif given.command == "demo":
-            demo(given.work.expanduser(), given.data, given.noise, given.minutes)
+            demo(given.work, given.data, given.noise, given.minutes)
         elif given.command == "check":
             print(kitlib.check(kitlib.read_competition(given.data) if given.data else None, given.recipe).to_string())
         elif given.command == "predict":

@@ -116,6 +116,12 @@ def test_the_inference_notebook_finds_what_make_demo_left(follow):
     assert "No scientific_name" not in printed and not Path("work/demo-data").exists()
 
 
+def test_the_demo_names_a_missing_competition_in_one_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=r"\Akitlib: .*absent.* in .*work/absent/00_quickstart.ipynb\)\Z"):
+        cli.main(["demo", "--data", "absent"])
+
+
 def test_the_tutorial(follow):
     assert "This is a dry run" in follow("docs/tutorial.md")
     assert sorted(path.name for path in Path("work/tutorial/runs").glob("*/")) == ["first", "second"]

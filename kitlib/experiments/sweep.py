@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import papermill
 from joblib.externals.loky import ProcessPoolExecutor
 
 from kitlib.base.errors import KitError, check_choice
@@ -60,8 +59,8 @@ def _train_run(notebook: StrPath, work_dir: Path, name: str, parameters: dict[st
     try:
         execute(notebook, work_dir / "sweep" / f"{name}.ipynb", parameters)
         return Run.open(work_dir / "runs" / name).info
-    except (papermill.PapermillExecutionError, RuntimeError) as error:  # the latter if the kernel died
-        return {"state": "failed", "error": str(getattr(error, "evalue", error))}
+    except (KitError, RuntimeError) as error:  # the latter if the kernel died
+        return {"state": "failed", "error": str(error)}
 
 
 def _gpus_to_share_out(notebook: StrPath, jobs: dict[str, dict[str, Any]], work_dir: Path) -> list[str]:

@@ -15,6 +15,8 @@ from kitlib.base.errors import KitError
 from kitlib.files.parameters import assignments
 from kitlib.files.storage import StrPath
 
+_LONGEST_SOCKET_FOLDER = 90  # bytes: a socket's whole path may have about 100
+
 
 def read_notebook(path: Path) -> NotebookNode:
     """A notebook without its outputs, which may hold players of training audio."""
@@ -53,11 +55,15 @@ def defaults(notebook: NotebookNode) -> dict[str, Any]:
 
 
 def execute(notebook: StrPath, executed: Path, parameters: dict[str, Any], shows_output: bool = False) -> None:
-    """Run a notebook through papermill, and keep the `executed` copy."""
+    """Run a notebook through papermill, and keep the `executed` copy. A cell's error is raised as a `KitError`."""
     import papermill  # which most commands need not wait for
 
     streams = {"stdout_file": sys.stdout, "stderr_file": sys.stderr} if shows_output else {}
     # By default the kernel is reached over unencrypted TCP, and ipykernel warns of that.
     with tempfile.TemporaryDirectory() as sockets:
-        config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"} if os.name == "posix" else {})
-        papermill.execute_notebook(notebook, executed, parameters, progress_bar=False, config=config, **streams)
+        has_sockets = os.name == "posix" and len(os.fsencode(sockets)) <= _LONGEST_SOCKET_FOLDER
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"} if has_sockets else {})
+        try:
+            papermill.execute_notebook(notebook, executed, parameters, progress_bar=False, config=config, **streams)
+        except papermill.PapermillExecutionError as error:
+            raise KitError(f"{error.evalue} ({error.ename} in {executed})") from error
