@@ -19,5 +19,5 @@ def against_chance(blend: Blend, oof: OutOfFold) -> str:
         return text
     return (
         f"{text}\nWARNING: these files do not show that the model is better than chance. "
-        "Give it more minutes or a GPU, and check the labels with 01_eda."
+        "Give it more minutes or a GPU. If that does not help, check the labels with 01_eda."
     )

@@ -88,7 +88,7 @@ class Quickstart:
     def _run(self, name: str, fold: Fold, share: float, seed: int, weights: Path | None = None) -> Run:
         member = f"quickstart-{name}-{self.member_minutes:g}min" + (f"-by-{self.group_by}" if self.group_by else "")
         minutes = share * self.member_minutes
-        print(f"Training {name} on {'all the data' if fold == 'all' else 'all but one fold'}.")
+        print(f"Training the model {name!r} on {'all the data' if fold == 'all' else 'all but one fold'}.")
         behind_s = time.monotonic() - self.started - 60 * sum(self._given.values())
         made_up_s = min(max(behind_s, -_MOST_GAINED_S), _MOST_MADE_UP * 60 * minutes)
         run = train(

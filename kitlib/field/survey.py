@@ -46,7 +46,8 @@ def survey(
     write_exports(texts | {folder / "detections.csv": table_text(_for_people(found, blend.names))}, overwrite)
     write_table(pd.DataFrame(failures.items(), columns=["file", "cause"]), folder / "skipped.csv")
     skipped = f" {len(failures):,} files could not be read: see skipped.csv." if failures else ""
-    return f"{len(found):,} detections in {len(scored):,} files are in {folder / 'detections.csv'}.{skipped}"
+    advice = "" if len(found) else f" A --threshold below {threshold} may find some, and needs no new scoring."
+    return f"{len(found):,} detections in {len(scored):,} files are in {folder / 'detections.csv'}.{advice}{skipped}"
 
 
 def _for_people(found: pd.DataFrame, names: dict[str, list[str]]) -> pd.DataFrame:

@@ -110,7 +110,7 @@ class Run:
             if len(notes) > 20:
                 notes[20:] = [f"and {len(notes) - 20} more, in run.json"]
         if info["state"] == "stopped":
-            summary += " It is usable as it is, and the same call resumes it."
+            summary += " Its time ran out. It can be scored as it is, and the same call resumes it."
         return "\n- ".join([f"Run {self.folder}: {summary}", *notes])
 
 

@@ -38,18 +38,21 @@ class Kernel:
                 shlex.join(["kaggle", "kernels", "output", self.id, "-p", f"work/{self.folder.name}"])
             )
         options = ["-k", self.id, "-v", str(version), "-f", "submission.csv", "-m", "kitlib"]
-        return "# Once it is complete, this enters the competition, and uses one of the day's submissions:\n" + (
-            shlex.join(["kaggle", "competitions", "submit", self.competition, *options])
-        )
+        lines = [
+            "# Once it is complete, this enters the competition, and uses one of the day's submissions.",
+            "# -v is the version that the push printed, and -f the file that the notebook writes on Kaggle.",
+            shlex.join(["kaggle", "competitions", "submit", self.competition, *options]),
+        ]
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         changing = [dataset for dataset in self.datasets if not dataset.fixed]
         lines = [
             "# Nothing has been sent. The first time:",
             *(f"kaggle datasets create -r zip -p {_shown(dataset.folder)}" for dataset in self.datasets),
-            "# Kaggle refuses to create a dataset twice. For those that exist, or the old ones would run:",
+            "# If they exist already, run these instead, or Kaggle goes on using the old ones:",
             *(f"kaggle datasets version -m update -r zip -p {_shown(dataset.folder)}" for dataset in changing),
-            "# Once `kaggle datasets status OWNER/SLUG` says ready for each:",
+            f"# Once `kaggle datasets status {self.id.partition('/')[0]}/NAME` says ready for each:",
             f"kaggle kernels push -p {_shown(self.folder)}",
         ]
         return "\n".join([*lines, "", self.next_step()])
