@@ -24,7 +24,7 @@ _WINDOW = np.hanning(N_FFT + 1)[:-1].astype(np.float32)
 class ClipFeatures(Checked):
     """What the model card leaves open: the sample rate in Hz, and the six percentiles."""
 
-    rate: Annotated[int, 8_000, 96_000] = 16_000
+    rate: Annotated[int, 8_000, 96_000] = 16_000  # so that an empty top band cannot tell which set a clip is from
     percentiles: tuple[Annotated[float, 0, 100], ...] = (5, 25, 50, 75, 90, 95)
 
     def __post_init__(self) -> None:

@@ -11,7 +11,8 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from torch.utils.data import DataLoader, default_collate
+import torch
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from kitlib.backgrounds import BACKGROUND_S, cluttered_noise, coloured_noise, with_strange_calls, without_events
 from kitlib.base.errors import KitError, listing_causes
@@ -221,5 +222,7 @@ def _draw(edges: np.ndarray, rng: np.random.Generator) -> int:
 
 
 def _collate(examples: list[tuple]) -> Batch:
-    """In a reading process, PyTorch stacks them straight into shared memory."""
-    return Batch(*default_collate([[np.asarray(part, np.float32) for part in example] for example in examples]))
+    if get_worker_info():  # in a reading process, PyTorch stacks them straight into shared memory
+        return Batch(*default_collate([[np.asarray(part, np.float32) for part in example] for example in examples]))
+    # In a thread, PyTorch would start a second team of OpenMP threads, which costs the training steps a third.
+    return Batch(*(torch.from_numpy(np.array(parts, np.float32)) for parts in zip(*examples)))
