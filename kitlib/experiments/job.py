@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from timm.layers import DropPath
 from torch.optim.swa_utils import update_bn
 
 from kitlib import workspace
@@ -154,6 +155,9 @@ def _try_export(trainer: Trainer) -> float:
     waves = trainer.first_batch.waves
     trial = copy.deepcopy(trainer.model)
     # Without its batch norms' statistics, a deep network's logits vanish or explode, and say nothing of the export.
+    for layer in trial.modules():
+        if isinstance(layer, DropPath):  # a block that all few examples skip would leave another network's statistics
+            layer.drop_prob = 0
     update_bn([waves[:4]], trial, trainer.world.device)
     with tempfile.TemporaryDirectory() as scratch:
         export(trial, trainer.recipe, trainer.loader.dataset.classes, Path(scratch), waves[0].numpy())
